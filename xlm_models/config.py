@@ -1,0 +1,84 @@
+"""The shape of an encoder, and what follows from it by arithmetic: parameters, FLOPs and memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# xlm-r: post-LN blocks after a normalised embedding. xlm-r-xl: pre-LN blocks and a final norm.
+Layout = Literal["xlm-r", "xlm-r-xl"]
+
+# The most logits alive at once. Each chunk reads and writes the whole [V, W] gradient, so small chunks are slow.
+CPU_LOGITS, GPU_LOGITS = 3 << 25, 1 << 29
+
+# Beyond these sizes a forward and backward pass takes more memory and gains no speed.
+CPU_PASS_TOKENS, CPU_PASS_BYTES, GPU_PASS_TOKENS = 4096, 5 << 29, 65536
+
+# Name: layers, width, heads. base, large and xl are the published models.
+SIZES = {
+    "tiny": (2, 128, 2),
+    "mini": (4, 256, 4),
+    "small": (6, 512, 8),
+    "base": (12, 768, 12),
+    "large": (24, 1024, 16),
+    "xl": (36, 2560, 32),
+}
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    vocab_size: int
+    layers: int
+    width: int
+    heads: int
+    ffn_width: int
+    max_len: int = 512
+    dropout: float = 0.1
+    norm_eps: float = 1e-5
+    layout: Layout = "xlm-r"
+
+    @property
+    def pre_norm(self) -> bool:
+        return self.layout != "xlm-r"
+
+    @property
+    def embedding_parameters(self) -> int:
+        return (self.vocab_size + self.max_len) * self.width
+
+    @property
+    def parameters(self) -> int:
+        matrices = self.layers * self._block_matrices + self.width**2
+        norms = (2 * self.layers + 2) * 2 * self.width
+        biases = self.layers * (5 * self.width + self.ffn_width) + self.width + self.vocab_size
+        return self.embedding_parameters + matrices + norms + biases
+
+    @property
+    def _block_matrices(self) -> int:
+        return 4 * self.width**2 + 2 * self.width * self.ffn_width
+
+    def flops_per_token(self, seq_len: int, target_rate: float) -> float:
+        """Forward and backward matmuls that a step really does, at 6 FLOPs a weight.
+
+        The head, and all of the last block but its keys and values, run on the targets alone.
+        """
+        block = self._block_matrices + 2 * seq_len * self.width
+        keys_values = 2 * self.width**2
+        head = self.width**2 + self.width * self.vocab_size
+        return 6 * ((self.layers - 1) * block + keys_values + target_rate * (block - keys_values + head))
+
+    @property
+    def state_bytes(self) -> int:
+        """Weights, gradients and Adam's two moments, all in fp32."""
+        return 16 * self.parameters
+
+    def activation_bytes(self, seq_len: int, *, gpu: bool, recompute: bool = False) -> int:
+        """An estimate of what one row keeps for the backward pass."""
+        block = (2.5 if gpu else 4) * (9 * self.width + 2 * self.ffn_width)
+        if not gpu and self.dropout:  # No fused kernel: the attention weights are kept.
+            block += 5 * self.heads * seq_len
+        return int(seq_len * (block + 4 * self.width * self.layers if recompute else block * self.layers))
+
+    def micro_batch(self, seq_len: int, gpu_bytes: int | None, recompute: bool = False) -> int:
+        """The most rows worth passing at once. On a CPU it depends on the shapes alone, so that runs repeat."""
+        row = self.activation_bytes(seq_len, gpu=gpu_bytes is not None, recompute=recompute)
+        if gpu_bytes is None:
+            return max(1, min(CPU_PASS_TOKENS // seq_len, CPU_PASS_BYTES // row))
+        return max(1, min(GPU_PASS_TOKENS // seq_len, int(0.7 * (gpu_bytes - 1.25 * self.state_bytes) / row)))

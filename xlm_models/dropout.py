@@ -1,0 +1,80 @@
+"""Dropout, and attention with dropout, that are quick on a CPU.
+
+PyTorch's CPU dropout draws one double for each element on one thread, and its fused CPU attention has no dropout.
+Here one 64-bit draw decides four elements. GPUs and compiled code use PyTorch's own kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_LEVELS = 1 << 16
+
+
+def eager_on_cpu(x: Tensor) -> bool:
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    if p and eager_on_cpu(x):
+        return _Dropout.apply(x, p)
+    return F.dropout(x, p) if p else x
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, p: float) -> Tensor:
+    """softmax(QKᵀ / √d) V on [rows, heads, length, d]. `visible` broadcasts to [rows, heads, queries, keys]."""
+    if p and visible is None and eager_on_cpu(query) and query.dtype == torch.float32:
+        return _Attention.apply(query, key, value, p)
+    return F.scaled_dot_product_attention(query, key, value, visible, dropout_p=p)
+
+
+def _draw_keep(shape: torch.Size, p: float) -> tuple[Tensor, float]:
+    """A mask of bytes that are 0 with probability p (to the nearest 2^-16), and the scale that keeps the mean."""
+    dropped = min(round(p * _LEVELS), _LEVELS - 1)
+    words = torch.empty(-(-shape.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = words.numpy().view("uint16")[: shape.numel()]
+    keep = torch.from_numpy((draws >= dropped).view("uint8"))  # NumPy's comparison is vectorised, PyTorch's is not.
+    return keep.view(shape), _LEVELS / (_LEVELS - dropped)
+
+
+def _masked(x: Tensor, keep: Tensor, scale: float) -> Tensor:
+    out = keep.to(x.dtype)
+    return torch.addcmul(x.new_zeros(()), x, out, value=scale, out=out)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
+        keep, ctx.scale = _draw_keep(x.shape, p)
+        ctx.save_for_backward(keep)
+        return _masked(x, keep, ctx.scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _masked(grad, ctx.saved_tensors[0], ctx.scale), None
+
+
+class _Attention(torch.autograd.Function):
+    """Keeps 5 bytes for each attention weight where autograd would keep 12."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+        query, key, value = query.contiguous() * query.shape[-1] ** -0.5, key.contiguous(), value.contiguous()
+        weights = query @ key.mT
+        torch.softmax(weights, -1, out=weights)
+        keep, ctx.scale = _draw_keep(weights.shape, p)
+        ctx.save_for_backward(query, key, value, weights, keep)
+        return _masked(weights, keep, ctx.scale) @ value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value, weights, keep = ctx.saved_tensors
+        grad = grad.contiguous()
+        kept = _masked(weights, keep, ctx.scale)
+        grad_value = kept.mT @ grad
+        # Through dropout and softmax at once: with g = kept ⊙ (grad Vᵀ), the scores' gradient is g - weights Σg.
+        scores = (grad @ value.mT).mul_(kept)
+        scores.addcmul_(weights, scores.sum(-1, keepdim=True), value=-1)
+        return (scores @ key).mul_(query.shape[-1] ** -0.5), scores.mT @ query, grad_value, None

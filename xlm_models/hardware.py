@@ -1,0 +1,86 @@
+"""How to run on the device at hand: precision, compilation, the allocator and the size of a micro-batch."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from xlm_models.heads import MaskedLM
+from xlm_models.objectives import Batch, target_slots
+
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Choices that change speed and memory, but the update only by rounding. None picks what suits the device."""
+
+    micro_batch: int | None = None
+    precision: Precision | None = None
+    compile: bool | None = None
+    activation_checkpointing: bool = False
+
+
+def best_precision(device: torch.device) -> Precision:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+
+
+def can_compile(device: torch.device) -> bool:
+    """Compiling gains nothing on a CPU, and Triton needs a GPU from Volta on."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    return torch.autocast(device.type, None if precision == "fp32" else DTYPES[precision], enabled=precision != "fp32")
+
+
+def compile_in_place(model: MaskedLM) -> None:
+    """Compile each part by itself: all blocks share one graph, and DDP exchanges gradients between them."""
+    torch._dynamo.config.optimize_ddp = False  # It would cut the graphs again.
+    # Micro-batches come in two sizes, and the last block has other shapes than the rest.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    for part in (model.encoder.embeddings, *model.encoder.blocks, model.head):
+        part.compile(fullgraph=True, dynamic=False)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors. By default it unmaps them, and every step pays the page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+
+
+def find_micro_batch(model: MaskedLM, seq_len: int, most: int, mask_rate: float, precision: Precision) -> int:
+    """The rows, up to `most`, to pass at once: an estimate, halved on a GPU until a trial pass fits."""
+    device, recompute = model.device, model.encoder.recompute
+    if device.type == "cpu":
+        return min(most, model.config.micro_batch(seq_len, None, recompute))
+    rows = min(most, model.config.micro_batch(seq_len, torch.cuda.mem_get_info(device)[1], recompute))
+    while rows > 1 and not fits(model, rows, seq_len, mask_rate, precision):
+        rows //= 2
+    return rows
+
+
+def fits(model: MaskedLM, rows: int, seq_len: int, mask_rate: float, precision: Precision) -> bool:
+    device = model.device
+    targets = torch.zeros(rows, target_slots(seq_len, mask_rate), dtype=torch.int64, device=device)
+    batch = Batch(targets.new_zeros(rows, seq_len), targets, targets)
+    try:
+        # Stands in for what a real step also holds: Adam's moments, summed gradients and DDP's buckets.
+        ballast = torch.empty(model.config.state_bytes, dtype=torch.uint8, device=device)
+        with autocast(device, precision):
+            loss = model(batch, torch.ones((), device=device))
+        loss.backward()
+        del ballast
+    except torch.OutOfMemoryError:
+        return False
+    finally:
+        model.zero_grad()
+    return True

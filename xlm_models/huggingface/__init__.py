@@ -1,0 +1,1 @@
+"""Models and tokenizers in transformers' formats, read and written without transformers."""

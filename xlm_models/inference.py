@@ -1,0 +1,103 @@
+"""Use a trained model: fill masks and embed sentences."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from xlm_models.errors import UserError
+from xlm_models.heads import MaskedLM
+from xlm_models.huggingface.folder import load_folder
+from xlm_models.tokenizers.unigram import MASK, UnigramTokenizer
+
+BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token: int
+    text: str
+    probability: float
+
+
+class Pretrained:
+    """A model with its tokenizer."""
+
+    def __init__(self, model: MaskedLM, tokenizer: UnigramTokenizer) -> None:
+        self.model = model.eval()
+        self.tokenizer = tokenizer
+
+    def fill_mask(self, text: str, top: int = 5) -> list[list[Candidate]]:
+        """For each <mask> in the text, its likeliest tokens."""
+        if MASK not in text:
+            raise UserError(f"The text has no {MASK}. Put one where the model should guess.")
+        return self.fill_tokens(self.tokenizer.encode_masked(text), top)
+
+    @torch.inference_mode()
+    def fill_tokens(self, row: Sequence[int], top: int = 5) -> list[list[Candidate]]:
+        if len(row) > self.model.config.max_len:
+            raise UserError(
+                f"The text has {len(row)} tokens and the model takes {self.model.config.max_len}. Shorten it."
+            )
+        tokens = torch.tensor([row], device=self.model.device)
+        positions = (tokens[0] == self.tokenizer.ids.mask).nonzero().T
+        p = self.model.logits(tokens, positions=positions)[0].softmax(-1)[:, : self.tokenizer.size]
+        best = p.topk(min(top, self.tokenizer.size))
+        return [
+            [
+                Candidate(i, self.tokenizer.piece(i).replace("▁", ""), value)
+                for i, value in zip(ids, values, strict=True)
+            ]
+            for ids, values in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+
+    @torch.inference_mode()
+    def embed(self, texts: Sequence[str], layer: int | None = None, truncate: bool = False) -> np.ndarray:
+        """[texts, width]: the mean over each text's tokens, <s> and </s> included, after `layer` blocks."""
+        config, device, ids = self.model.config, self.model.device, self.tokenizer.ids
+        if layer is not None and not 0 <= layer <= config.layers:
+            raise UserError(f"The model has no layer {layer}. Choose from 0 (the embeddings) to {config.layers}.")
+        rows = self.tokenizer.encode(texts)
+        for index, row in enumerate(rows):
+            if len(row) > config.max_len and not truncate:
+                raise UserError(
+                    f"Text {index + 1} has {len(row)} tokens and the model takes {config.max_len}. "
+                    "Shorten it, or ask to truncate (--truncate)."
+                )
+            row[config.max_len - 1 : -1] = []
+        vectors = np.empty((len(rows), config.width), np.float32)
+        for group in _groups_of_like_length(rows):
+            length = len(rows[group[0]])
+            tokens = torch.tensor([rows[i] + [ids.pad] * (length - len(rows[i])) for i in group], device=device)
+            real = tokens != ids.pad
+            states = self.model.encoder(tokens, real, layers=layer)
+            vectors[group] = ((states * real[..., None]).sum(1) / real.sum(1, keepdim=True)).cpu().numpy()
+        return vectors
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> np.ndarray:
+        """MLflow's pyfunc interface: embeddings of a one-column table of texts."""
+        params = params or {}
+        layer = params.get("layer", -1)
+        return self.embed(np.ravel(model_input).tolist(), None if layer < 0 else layer, params.get("truncate", False))
+
+
+def _groups_of_like_length(rows: list[list[int]]) -> Iterator[list[int]]:
+    """Indices of rows, longest first, in groups with under a tenth of padding."""
+    group: list[int] = []
+    for index in sorted(range(len(rows)), key=lambda i: -len(rows[i])):
+        if group and (
+            len(group) * (longest := len(rows[group[0]])) >= BATCH_TOKENS or len(rows[index]) < 0.9 * longest
+        ):
+            yield group
+            group = []
+        group.append(index)
+    if group:
+        yield group
+
+
+def _load_pyfunc(folder: str) -> Pretrained:
+    """MLflow calls this, by this name, to load a logged model."""
+    return Pretrained(*load_folder(Path(folder)))

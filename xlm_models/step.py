@@ -1,0 +1,103 @@
+"""The training step. Pretraining and the benchmarks both call it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from xlm_models import hardware
+from xlm_models.hardware import Execution
+from xlm_models.heads import MaskedLM
+from xlm_models.objectives import IGNORED, MASK_RATE, Batch
+from xlm_models.optim import Optimizer, OptimizerConfig
+
+# In fp16 the loss is scaled up. An overflow skips the step and halves the scale; 1,000 clean steps double it.
+FP16_FIRST_SCALE, FP16_GROWTH = 2.0**14, 2.0 ** (1 / 1000)
+
+
+class StepResult(NamedTuple):
+    """Scalars on the device, the same on every rank. Reading one waits for the step."""
+
+    loss: Tensor
+    grad_norm: Tensor
+    skipped_in_a_row: Tensor
+
+
+def sum_over_ranks(value: Tensor) -> Tensor:
+    if distributed.is_initialized():
+        distributed.all_reduce(value)
+    return value
+
+
+class Step:
+    """Updates `model` from this rank's share of a batch, under DDP if there is a process group.
+
+    `rows` and `seq_len` are the largest shape that it will be given, and `mask_rate` the highest rate.
+    """
+
+    def __init__(
+        self,
+        model: MaskedLM,
+        optimizer: OptimizerConfig,
+        execution: Execution,
+        rows: int,
+        seq_len: int,
+        mask_rate: float = MASK_RATE,
+    ) -> None:
+        device = model.device
+        if device.type == "cpu":
+            hardware.keep_freed_memory()
+        self.model = model.train()
+        model.encoder.recompute = execution.activation_checkpointing
+        self.precision = execution.precision or hardware.best_precision(device)
+        self.micro_batch = execution.micro_batch or hardware.find_micro_batch(
+            model, seq_len, rows, mask_rate, self.precision
+        )
+        if hardware.can_compile(device) if execution.compile is None else execution.compile:
+            hardware.compile_in_place(model)
+        self.ranks = distributed.get_world_size() if distributed.is_initialized() else 1
+        self.ddp = (
+            DistributedDataParallel(model, gradient_as_bucket_view=True) if distributed.is_initialized() else None
+        )
+        self.optimizer = Optimizer(model, optimizer)
+        self.skipped_in_a_row = torch.tensor(0, device=device)
+        self.loss_scale = torch.tensor(FP16_FIRST_SCALE if self.precision == "fp16" else 1.0, device=device)
+
+    def __call__(self, batch: Batch[Tensor], lr: float, dropout_seed: int) -> StepResult:
+        device, loss_scale = self.model.device, self.loss_scale
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(dropout_seed)
+        batch = Batch(*(part.to(device, non_blocking=True) for part in batch))
+        # The loss is a sum over targets divided by their global number. DDP averages over ranks, which is undone.
+        targets = sum_over_ranks((batch.labels != IGNORED).sum()).clamp_min(1)
+        scale = loss_scale * self.ranks / targets
+
+        passes = -(-len(batch.tokens) // self.micro_batch)
+        total = torch.zeros((), device=device)
+        for index, parts in enumerate(zip(*(part.tensor_split(passes) for part in batch), strict=True)):
+            with self._exchanging(index == passes - 1):
+                with hardware.autocast(device, self.precision):
+                    loss = (self.ddp or self.model)(Batch(*parts), scale)
+                loss.backward()
+            total += loss.detach()
+
+        total = sum_over_ranks(total) / (loss_scale * self.ranks)
+        grad_norm, skipped = self.optimizer.update(lr, loss_scale)
+        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skipped
+        if self.precision == "fp16":
+            self.loss_scale = loss_scale * torch.where(skipped, 0.5, FP16_GROWTH)
+        return StepResult(total, grad_norm, self.skipped_in_a_row)
+
+    def _exchanging(self, last: bool) -> AbstractContextManager[None]:
+        return nullcontext() if last or self.ddp is None else self.ddp.no_sync()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All that an exact resume needs beside the weights."""
+        return self.optimizer.state_dict() | ({"loss_scale": self.loss_scale} if self.precision == "fp16" else {})
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.optimizer.load_state_dict({key: value for key, value in state.items() if key != "loss_scale"})
+        if self.precision == "fp16":
+            self.loss_scale = state.get("loss_scale", self.loss_scale).to(self.model.device)
