@@ -1,0 +1,136 @@
+"""The training step against transformers: `python -m benchmarks.step [--shape NAME ...] [--rounds N]`.
+
+Contenders run in turn, each in a process of its own, on the first GPU if there is one.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.step_contenders import CONTENDERS
+from xlm_models import hardware
+from xlm_models.config import SIZES, EncoderConfig
+from xlm_models.objectives import MASK_RATE, Batch, mask_tokens
+from xlm_models.tokenizers import SpecialIds
+
+
+@dataclass(frozen=True)
+class Shape:
+    size: str
+    vocab_size: int
+    rows: int
+    seq_len: int
+    warm_up_steps: int
+    timed_steps: int
+
+    @property
+    def config(self) -> EncoderConfig:
+        layers, width, heads = SIZES[self.size]
+        return EncoderConfig(self.vocab_size, layers, width, heads, 4 * width, self.seq_len)
+
+    def batches(self) -> list[Batch[Tensor]]:
+        ids, rng = SpecialIds.xlm_r(self.vocab_size), np.random.default_rng(0)
+        rows = rng.integers(
+            ids.words.start, ids.words.stop, (self.warm_up_steps + self.timed_steps, self.rows, self.seq_len)
+        )
+        rows[..., 0] = ids.bos
+        return [Batch(*map(torch.tensor, mask_tokens(batch, ids, [step]))) for step, batch in enumerate(rows)]
+
+
+SHAPES = {
+    "mini": Shape("mini", 32_000, 32, 128, warm_up_steps=2, timed_steps=8),
+    "base": Shape("base", 250_002, 4, 512, warm_up_steps=1, timed_steps=2),
+    "base-gpu": Shape("base", 250_002, 64, 512, warm_up_steps=5, timed_steps=30),
+}
+
+
+def measure(contender: str, shape: Shape, device: torch.device) -> tuple[float, float] | None:
+    """Tokens a second and peak bytes, or None if the contender does not fit."""
+    ticks: list[float] = []
+
+    def tick() -> None:
+        if device.type == "cuda" and len(ticks) + 1 in (shape.warm_up_steps, shape.warm_up_steps + shape.timed_steps):
+            torch.cuda.synchronize()
+        ticks.append(time.perf_counter())
+
+    try:
+        CONTENDERS[contender](shape.config, shape.batches(), device, tick)
+    except torch.OutOfMemoryError:
+        return None
+    rate = shape.timed_steps * shape.rows * shape.seq_len / (ticks[-1] - ticks[shape.warm_up_steps - 1])
+    if device.type == "cuda":
+        return rate, torch.cuda.max_memory_allocated()
+    return rate, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
+
+
+def matmul_rate(device: torch.device) -> float:
+    """FLOP/s of the best of ten large square products, in the precision that training uses."""
+    size = 8192 if device.type == "cuda" else 2048
+    a = torch.randn(size, size, device=device, dtype=hardware.DTYPES[hardware.best_precision(device)])
+    out, seconds = torch.empty_like(a), []
+    for _ in range(10):
+        start = time.perf_counter()
+        torch.mm(a, a, out=out)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def fresh_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+
+
+def compare(shape: Shape, contenders: list[str], rounds: int, device: torch.device, ceiling: float) -> None:
+    """Print the median over `rounds`. A contender that does not fit gets half the rows until it does."""
+    shapes = dict.fromkeys(contenders, shape)
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
+    with fresh_process() as pool:
+        for name in contenders * rounds:
+            while (result := pool.submit(measure, name, shapes[name], device).result()) is None:
+                shapes[name] = replace(shapes[name], rows=shapes[name].rows // 2)
+            results[name].append(result)
+    medians = {
+        name: [statistics.median(column) for column in zip(*runs, strict=True)] for name, runs in results.items()
+    }
+    config, (first_rate, first_peak) = shape.config, medians[contenders[0]]
+    flops = config.flops_per_token(shape.seq_len, MASK_RATE)
+    print(f"\n{config.layers} × {config.width}, vocabulary {config.vocab_size:,}, {flops / 1e6:,.0f} MFLOP a token\n")
+    print(
+        "| contender | batch | tokens/s | peak GiB | of matmul rate | our speed | our memory |\n|---|---|--:|--:|--:|--:|--:|"
+    )
+    for name, (rate, peak) in medians.items():
+        print(
+            f"| {name} | {shapes[name].rows} × {shape.seq_len} | {rate:,.0f} | {peak / 2**30:.2f} "
+            f"| {rate * flops / ceiling:.0%} | {first_rate / rate:.2f}× | {first_peak / peak:.0%} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["base-gpu"] if gpu else ["mini", "base"])
+    parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
+    # With several GPUs in sight, the Trainer would spread over all of them.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    device = torch.device("cuda:0" if gpu else "cpu")
+    with fresh_process() as pool:
+        ceiling = pool.submit(matmul_rate, device).result()
+    name = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"{name}, torch {torch.__version__}, measured matmul rate {ceiling / 1e9:,.0f} GFLOP/s")
+    for shape in arguments.shape:
+        compare(SHAPES[shape], ["ours", *arguments.peers], arguments.rounds, device, ceiling)
+
+
+if __name__ == "__main__":
+    main()
