@@ -1,0 +1,3 @@
+from xlm_platform.cli import main
+
+main()

@@ -1,0 +1,136 @@
+"""The platform from Python. Each command of `xlm` is a thin layer over one of these functions.
+
+A job is a YAML file, a mapping or a `Job`; overrides are strings such as "train.steps=50". A mistake in settings or
+input raises `UserError`. Heavy libraries load inside the functions that need them, so importing this is quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xlm_models.errors import UserError
+from xlm_platform.console import note
+from xlm_platform.corpus.cache import Cache
+from xlm_platform.job import Job
+from xlm_platform.jobfile import load_job, write_template
+from xlm_platform.runtime import Runtime
+from xlm_platform.storage import Location, is_uri
+from xlm_platform.tracking import serve_ui, tracking_uri
+
+if TYPE_CHECKING:
+    from xlm_models.inference import Pretrained
+    from xlm_platform.corpus.manifest import Corpus
+    from xlm_platform.demo import FilledMask
+    from xlm_platform.train.estimate import Estimate
+    from xlm_platform.train.pretrain import Trained
+
+__all__ = ["Job", "UserError", "demo", "export", "init", "load_job", "load_model", "plan", "prepare", "train", "ui"]
+
+JobLike = str | Path | Mapping[str, Any] | Job
+
+
+@dataclass(frozen=True)
+class PreparedLanguage:
+    """Training and validation together."""
+
+    documents: int
+    lines: int
+    tokens: int
+    unknown_rate: float
+    held_out_lines: int
+    dropped_lines: int  # Further copies of lines that are held out.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    digest: str
+    vocab_size: int
+    vocabulary: str
+    languages: dict[str, PreparedLanguage]
+
+
+def init(template: str = "starter", output: str | Path = "job.yaml") -> Path:
+    """Write a commented job file."""
+    write_template(template, Path(output))
+    return Path(output)
+
+
+def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
+    """Ingest the text, learn the vocabulary and encode. What is cached is not done again."""
+    checked = load_job(job, overrides)
+    cache, corpus = _corpus(checked)
+    languages = {
+        code: PreparedLanguage(
+            own.documents,
+            own.train_lines + own.valid_lines,
+            own.train_tokens + own.valid_tokens,
+            own.unknown_rate,
+            own.valid_lines,
+            own.dropped_lines,
+        )
+        for code, own in corpus.languages.items()
+    }
+    return Prepared(corpus.digest, corpus.vocabulary.size, (cache.root / corpus.vocabulary.path).name, languages)
+
+
+def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
+    """What the job would train on and cost, as a new run. Prepares the data if needed."""
+    from xlm_platform.train.estimate import estimate
+    from xlm_platform.train.run import Run
+
+    checked = load_job(job, overrides)
+    return estimate(Run.planned(checked, _corpus(checked)[1]))
+
+
+def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
+    """Prepare if needed, then train, or resume the run of that name."""
+    checked = load_job(job, overrides)
+    from xlm_platform.train.pretrain import pretrain
+
+    return pretrain(checked)
+
+
+def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tuple[Trained, list[FilledMask]]:
+    """Pretrain a tiny model on Django's translations, and fill some masks in held-out lines."""
+    from xlm_platform.demo import fill_held_out, write_demo
+
+    job = load_job(write_demo(Path(folder)), overrides)
+    note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
+    trained = train(job)
+    return trained, list(fill_held_out(load_model(trained.run), *_corpus(job)))
+
+
+def load_model(model: str | Path) -> Pretrained:
+    """A run, a checkpoint, an exported folder or a hub name, ready for `fill_mask` and `embed`."""
+    from xlm_platform.train import pretrained
+
+    return pretrained.load_model(model)
+
+
+def export(model: str | Path, folder: str | Path, overwrite: bool = False) -> Path:
+    """Write a folder that transformers loads."""
+    from xlm_platform.train.pretrained import export_model
+
+    if is_uri(str(folder)):
+        raise UserError(f"{folder} is not a local folder. Export to one, and copy it from there.")
+    export_model(model, Path(folder), overwrite)
+    return Path(folder)
+
+
+def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], object] = print) -> None:
+    """Serve MLflow's UI for a job file or a storage folder until interrupted. `on_ready` gets its address."""
+    job = load_job(target) if Path(target).is_file() else None
+    serve_ui(
+        tracking_uri(Location.of(job.storage if job else target), job.tracking.uri if job else None), port, on_ready
+    )
+
+
+def _corpus(job: Job) -> tuple[Cache, Corpus]:
+    from xlm_platform.corpus.prepare import prepare_corpus
+
+    storage = Location.of(job.storage)
+    with Runtime(storage) as runtime:
+        return Cache.under(storage), prepare_corpus(job.data, job.vocab, Cache.under(storage), runtime.map)

@@ -1,0 +1,163 @@
+"""The `xlm` command. Results go to standard output, and progress to standard error."""
+
+import dataclasses
+import json
+import shlex
+import shutil
+import signal
+import sys
+import webbrowser
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from xlm_models.errors import UserError
+from xlm_platform import api, tables
+from xlm_platform.console import note
+from xlm_platform.corpus.formats import read_lines
+from xlm_platform.storage import Location
+
+app = typer.Typer(
+    help="Pretrain multilingual encoders from raw text.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file; `xlm init` writes one.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.steps=50.")
+]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, an exported folder or a hub name.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _print(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+    if as_json:
+        print(json.dumps(result, default=dataclasses.asdict, allow_nan=False))
+    else:
+        show(result)
+
+
+@app.command()
+def demo(
+    overrides: Overrides = None,
+    folder: Annotated[Path, typer.Option(help="Where the text, the job file and the run go.")] = Path("xlm-demo"),
+    as_json: Json = False,
+) -> None:
+    """Pretrain a tiny model on built-in text in 98 languages."""
+    trained, filled = api.demo(overrides or (), folder)
+    _print(trained, as_json, tables.show_trained)
+    if not as_json:
+        tables.show_filled(filled)
+        print(f"\nOpen it in MLflow: {_program()} ui {shlex.quote(trained.run.rpartition('/')[0])}")
+
+
+def _program() -> str:
+    """How to call this command again, also when its environment is not activated."""
+    return "xlm" if shutil.which("xlm") else shlex.quote(str(Path(sys.executable).with_name("xlm")))
+
+
+@app.command()
+def init(
+    template: Annotated[str, typer.Argument(help="starter, demo, xlm-r-base or xlm-r-large.")] = "starter",
+    output: Annotated[Path, typer.Option("--output", "-o")] = Path("job.yaml"),
+) -> None:
+    """Write a commented job file."""
+    print(api.init(template, output))
+
+
+@app.command()
+def prepare(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Read the text, learn the vocabulary and encode."""
+    _print(api.prepare(job, overrides or ()), as_json, tables.show_prepared)
+
+
+@app.command()
+def plan(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Show what the run will train on, and what it will cost."""
+    _print(api.plan(job, overrides or ()), as_json, tables.show_estimate)
+
+
+@app.command()
+def train(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Prepare if needed, then train or resume."""
+    _print(api.train(job, overrides or ()), as_json, tables.show_trained)
+
+
+@app.command()
+def export(
+    model: Model,
+    folder: Annotated[str, typer.Argument(metavar="DIR")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")] = False,
+) -> None:
+    """Write a folder that transformers loads."""
+    print(api.export(model, folder, overwrite))
+
+
+@app.command()
+def fill_mask(
+    model: Model,
+    text: Annotated[str, typer.Argument(help="Text with one <mask> or more.")],
+    top: Annotated[int, typer.Option(min=1, help="Guesses for each mask.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Guess the tokens behind <mask>."""
+    _print(api.load_model(model).fill_mask(text, top), as_json, tables.show_candidates)
+
+
+@app.command()
+def embed(
+    model: Model,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...")] = None,
+    file: Annotated[str | None, typer.Option(help="A UTF-8 file with one text a line.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write a .npy file instead of printing.")
+    ] = None,
+    layer: Annotated[int | None, typer.Option(help="Use the output of this block. Default: the last.")] = None,
+    truncate: Annotated[bool, typer.Option("--truncate", help="Cut texts that are too long for the model.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Turn each text into a vector: the mean of its tokens' states."""
+    import numpy as np
+
+    if bool(texts) == bool(file):
+        raise UserError("Give either texts or --file.")
+    if output and (output.suffix != ".npy" or not output.parent.is_dir()):
+        raise UserError(f"--output should be a .npy file in a folder that exists, and is {output}.")
+    lines = texts or list(read_lines(Location.of(str(file))))
+    vectors = api.load_model(model).embed(lines, layer, truncate)
+    if output:
+        np.save(output, vectors)
+        print(output)
+    else:
+        _print(vectors.tolist(), as_json, lambda rows: np.savetxt(sys.stdout, rows, fmt="%.6g"))
+
+
+@app.command()
+def ui(
+    target: Annotated[str, typer.Argument(metavar="[JOB|STORAGE]", help="A job file, or a storage folder.")] = "runs",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    browser: Annotated[bool, typer.Option(help="Open a browser when run on a terminal.")] = True,
+) -> None:
+    """Open MLflow on this storage."""
+
+    def ready(address: str) -> None:
+        print(f"MLflow is at {address}", flush=True)
+        if browser and sys.stdout.isatty():
+            webbrowser.open(address)
+
+    api.ui(target, port, ready)
+
+
+def main() -> None:
+    for name in (signal.SIGTERM, signal.SIGHUP):  # These unwind as Ctrl-C does, so that all that was started stops.
+        if signal.getsignal(name) != signal.SIG_IGN:
+            signal.signal(name, signal.default_int_handler)
+    try:
+        app()
+    except UserError as error:
+        note(f"Error: {error}")
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""From raw files to token shards, each stage cached by content."""

@@ -1,0 +1,62 @@
+"""Prepared artifacts, each named by a hash of its inputs and settings, and complete or absent.
+
+An artifact is a JSON record under its key. Bulk data goes first, under a name unique to the attempt, and the record
+that points to it goes last. So an interrupted or concurrent attempt never shows.
+"""
+
+import json
+import uuid
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import xxhash
+
+from xlm_platform.storage import Damaged, Location
+
+Record = TypeVar("Record")
+
+
+def key_of(*inputs: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(inputs, sort_keys=True).encode())
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Location
+
+    @classmethod
+    def under(cls, storage: Location) -> "Cache":
+        return cls(storage / "prepared")
+
+    def get(self, kind: type[Record], key: str) -> Record | None:
+        try:
+            return self._record(kind, key).read_record(kind)
+        except Damaged:
+            return None  # It can be made again.
+
+    def put(self, key: str, record: Record) -> Record:
+        self._record(type(record), key).write_record(record)
+        return record
+
+    def write(self, folder: str, suffix: str, content: bytes | pa.Buffer) -> str:
+        """Store bulk data. The path that comes back counts from the root, so storage can be moved."""
+        path = f"{folder}/{uuid.uuid4().hex}{suffix}"
+        (self.root / path).write(content)
+        return path
+
+    def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
+        try:
+            with (self.root / path).open() as file:
+                content = file.read() if size is None else file.read_at(size, start)
+        except FileNotFoundError:
+            content = None
+        if content is None or size not in (None, len(content)):
+            raise Damaged(
+                f"{self.root / path} is missing or cut short. Every node must see the storage. If they do, "
+                f"delete {self.root} and run the command again: it is rebuilt from the raw text."
+            )
+        return content
+
+    def _record(self, kind: type, key: str) -> Location:
+        return self.root / "records" / kind.__name__ / f"{key}.json"

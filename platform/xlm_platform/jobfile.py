@@ -1,0 +1,138 @@
+"""Read a job file and its overrides, and put what is wrong with them into plain words."""
+
+import difflib
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+
+from xlm_models.errors import UserError
+from xlm_platform.job import Job, Section, Source
+from xlm_platform.storage import SQLITE, absolute
+
+_HERE = Path(__file__).parent
+TEMPLATES = _HERE / "jobs" if (_HERE / "jobs").is_dir() else _HERE.parents[1] / "jobs"  # In a wheel, or a checkout.
+
+
+class _DatesAreText(SafeConstructor):
+    """So that `name: 2027-01-02` is a name."""
+
+
+_DatesAreText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str] = ()) -> Job:
+    """A checked job from a YAML file, a mapping or a job, with `key=value` overrides on top.
+
+    Relative paths count from the file that holds them, and otherwise from the working directory.
+    """
+    folder = Path.cwd()
+    if isinstance(job, str | Path):
+        path = Path(job).expanduser()
+        settings, folder = {"name": path.stem} | _read(path), path.absolute().parent
+    else:
+        settings = job.model_dump(exclude_unset=True) if isinstance(job, Job) else dict(job)
+    overridden = set()
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"{override!r} is not a setting. Write key=value, as in train.steps=50.")
+        for dotted, leaf in _leaves(key, _parse(value, override)):
+            settings = _with(settings, dotted.split("."), leaf)
+            overridden.add(dotted)
+    try:
+        checked = Job.model_validate(
+            {key: value for key, value in ({"data": {}} | settings).items() if value is not None}
+        )
+    except ValidationError as error:
+        raise UserError("\n".join(map(_explain, error.errors()))) from None
+
+    def base(key: str) -> Path:
+        return Path.cwd() if key in overridden else folder
+
+    text = [
+        source.model_copy(update={"path": absolute(source.path, base("data.text"))}) for source in checked.data.text
+    ]
+    data = checked.data.model_copy(update={"text": text})
+    tracking = checked.tracking
+    if tracking.uri and tracking.uri.startswith(SQLITE):
+        tracking = tracking.model_copy(
+            update={"uri": SQLITE + absolute(tracking.uri.removeprefix(SQLITE), base("tracking.uri"))}
+        )
+    return checked.model_copy(
+        update={"storage": absolute(checked.storage, base("storage")), "data": data, "tracking": tracking}
+    )
+
+
+def write_template(template: str, target: Path) -> None:
+    names = sorted(path.stem for path in TEMPLATES.glob("*.yaml"))
+    if template not in names:
+        raise UserError(f"There is no template {template!r}. Choose from: {', '.join(names)}.")
+    if target.exists():
+        raise UserError(f"{target} exists already. Move it, or name another file with --output.")
+    shutil.copyfile(TEMPLATES / f"{template}.yaml", target)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        settings = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read the job file {path}: {error.strerror}. `xlm init` writes one.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} holds no settings. It needs at least `data: {{text: FOLDER}}`.")
+    return settings
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)  # YAML 1.2, where `no` is Norwegian and 1e-4 is a number.
+    yaml.Constructor = _DatesAreText
+    try:
+        return yaml.load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UserError(f"{where} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}.") from None
+
+
+def _sections() -> dict[str, type[Section]]:
+    kinds = {name: field.annotation for name, field in Job.model_fields.items()}
+    return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """`model={layers: 2}` sets model.layers and leaves the rest of that section alone."""
+    if key in _sections() and isinstance(value, dict):
+        yield from ((f"{key}.{inner}", leaf) for inner, leaf in value.items())
+    else:
+        yield key, value
+
+
+def _with(settings: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    section = settings if isinstance(settings, dict) else {}
+    return section | {keys[0]: _with(section.get(keys[0]), keys[1:], value)}
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str) and part != "[key]")
+    if error["type"] == "extra_forbidden":
+        known = [
+            *Job.model_fields,
+            *(f"{name}.{field}" for name, kind in _sections().items() for field in kind.model_fields),
+        ]
+        known += [f"data.text.{field}" for field in Source.model_fields]
+        same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        return f"Unknown setting {key}. Did you mean {difflib.get_close_matches(key, same_leaf or known, 1, 0)[0]}?"
+    if error["type"] == "missing":
+        return f"{key or 'data'} is required. Point data.text at a folder of files named like en.txt."
+    if error["type"] == "model_type":
+        return f"{key} should hold settings, such as {key}.{next(iter(_sections()[key].model_fields))}, but is {error['input']!r}."
+    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        return f"Settings conflict: {message}."
+    return f"{key} is {error['input']!r}, but {message[0].lower()}{message[1:]}."

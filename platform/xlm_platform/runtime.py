@@ -1,0 +1,176 @@
+"""Start or join Ray, quietly, and run work on it."""
+
+import logging
+import os
+import pickle
+import secrets
+import site
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from xlm_models.errors import UserError
+from xlm_platform.console import console, note, track
+from xlm_platform.storage import Location, without_secrets
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
+_TOKEN = secrets.token_hex(32)  # Ray reads the token once in a process, so every embedded Ray here has the same one.
+
+# Read when Ray is imported or started, on any cluster.
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working directory, corpus and all.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
+}
+_FOR_WORKERS = {
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    # Ray Train runs the loop on a thread, where glibc's extra arenas would give large tensors back to the system.
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+class Runtime:
+    """Ray, from the moment that something needs it until the `with` block ends.
+
+    It is the Ray that this process has already, else the cluster in RAY_ADDRESS, else an embedded one.
+    """
+
+    def __init__(self, storage: Location) -> None:
+        self.storage = storage
+        self.embedded = False
+        self.log: Path | None = None
+        self.scratch = ""  # A local folder for Ray's own files, removed at the end.
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def start(self) -> None:
+        if self.log is not None:
+            return
+        self.storage.make_folder()
+        self.log = self._divert_output()
+        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR else "/tmp"
+        self.scratch = self._stack.enter_context(
+            tempfile.TemporaryDirectory(None, "xlm", parent, ignore_cleanup_errors=True)
+        )
+        self._stack.enter_context(environment(_ALWAYS))
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            return
+        address = os.environ.get("RAY_ADDRESS", "")
+        self.embedded = address in ("", "local")
+        note(
+            f"{'Starting Ray' if self.embedded else f'Joining Ray at {without_secrets(address)}'}; its log is {self.log}"
+        )
+        if self.embedded:
+            self._start_embedded()
+        else:
+            self._join(address)
+
+    def _divert_output(self) -> Path:
+        """Send all that Ray and its workers print to a file, while our console keeps the terminal."""
+        folder = Path(self.storage.path, "logs") if self.storage.is_local else Path(tempfile.mkdtemp(prefix="xlm-"))
+        folder.mkdir(exist_ok=True)
+        path = folder / f"ray-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        file = self._stack.enter_context(path.open("a", buffering=1, encoding="utf-8"))
+        console.file = sys.stderr
+        self._stack.callback(setattr, console, "file", None)
+        self._stack.enter_context(redirect_stdout(file))
+        self._stack.enter_context(redirect_stderr(file))
+        return path
+
+    def _join(self, address: str) -> None:
+        if address.startswith(("http://", "https://", "ray://")):
+            raise UserError(
+                "RAY_ADDRESS should be `auto` or the head's HOST:PORT, on a machine that is in the cluster."
+            )
+        import ray
+
+        self._stack.callback(ray.shutdown)
+        try:
+            ray.init(address, runtime_env={"env_vars": _FOR_WORKERS})
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise UserError(
+                f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."
+            ) from None
+
+    def _start_embedded(self) -> None:
+        """On loopback, behind a token, and with no request to the outside."""
+        loopback = socket.if_indextoname(1)
+        closed = {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": _TOKEN,
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray would report that reporting is off.
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+        }
+        self._stack.enter_context(environment(closed))
+        import ray
+
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before the variable was set.
+        # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.
+        Path(self.scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        home = str(Path.home())
+        self._stack.callback(ray.shutdown)
+        with environment(_FOR_WORKERS | {"PYTHONUSERBASE": site.getuserbase(), "HOME": self.scratch}):
+            ray.init(
+                "local",
+                include_dashboard=False,
+                logging_level=logging.INFO,
+                runtime_env={"env_vars": {"HOME": home}},
+                _temp_dir=self.scratch,
+            )
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item], description: str) -> Iterator[Result]:
+        """`function` of each item, in order, as Ray Data tasks. With no items, Ray is not started."""
+        if not items:
+            return
+        self.start()
+        import ray.data
+
+        shared = ray.put(items)
+
+        def task(batch: dict[str, Any]) -> dict[str, list[bytes]]:
+            return {"result": [pickle.dumps(_or_mistake(function, ray.get(shared)[index])) for index in batch["id"]]}
+
+        dataset = ray.data.range(len(items), override_num_blocks=len(items)).map_batches(task, batch_size=None)
+        dataset.context.execution_options.preserve_order = True
+        dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
+        for row in track(dataset.iter_rows(), len(items), description):
+            if isinstance(result := pickle.loads(row["result"]), UserError):
+                raise result
+            yield result
+
+
+def _or_mistake(function: Callable[[Item], Result], item: Item) -> Result | UserError:
+    """A UserError travels as a value, because Ray would wrap it in a traceback."""
+    try:
+        return function(item)
+    except UserError as error:
+        return error

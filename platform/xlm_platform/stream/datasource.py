@@ -1,0 +1,67 @@
+"""A rank's batches through Ray Data: a read task for each span, run on the rank's own node and delivered in order."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+from ray.data import Datasource, ReadTask, TaskPoolStrategy
+from ray.data.block import BlockMetadata
+
+from xlm_models.objectives import Batch
+from xlm_platform.stream.batches import Stream
+
+# Ray Data plans all of a dataset's tasks before it starts, so a long run is a chain of short datasets.
+SPANS_PER_DATASET = 32
+
+
+class SpanDatasource(Datasource):
+    """A block is a span, and each of its rows is one step's batch, flattened."""
+
+    def __init__(self, stream: "ray.ObjectRef[Stream]", starts: list[int]) -> None:
+        super().__init__()
+        self.stream, self.starts = stream, starts
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, *_: Any, **__: Any) -> list[ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
+        return [ReadTask(partial(_read_span, self.stream, start), unknown) for start in self.starts]
+
+
+def _read_span(stream: "ray.ObjectRef[Stream]", start: int) -> list[pa.Table]:
+    columns = zip(Batch._fields, zip(*ray.get(stream).span_batches(start), strict=True), strict=True)
+    return [
+        pa.table(
+            {name: pa.array([part.ravel() for part in parts], pa.large_list(pa.int32())) for name, parts in columns}
+        )
+    ]
+
+
+def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
+    """The same batches as `stream.batches(step)`."""
+    shared, starts, plan = ray.put(stream), stream.plan.span_starts(step), stream.plan
+    span_bytes = max(8 * phase.span * -(-phase.batch_size // stream.ranks) * plan.seq_len for phase in plan.phases)
+    while segment := list(itertools.islice(starts, SPANS_PER_DATASET)):
+        dataset = ray.data.read_datasource(
+            SpanDatasource(shared, segment),
+            override_num_blocks=len(segment),
+            compute=TaskPoolStrategy(size=1),
+            num_cpus=0,  # The training workers hold every CPU, and a task that asked for one would never start.
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        )
+        context = dataset.context
+        context.execution_options.preserve_order = True
+        context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+            object_store_memory=4 * span_bytes
+        )
+        context.execution_no_progress_timeout_s = -1  # That guard also fires while the consumer trains.
+        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for row in range(len(block)):
+                tokens, positions, labels = (block[name][row].values.to_numpy() for name in Batch._fields)
+                rows = len(tokens) // plan.seq_len
+                yield Batch(tokens.reshape(rows, -1), positions.reshape(rows, -1), labels.reshape(rows, -1))

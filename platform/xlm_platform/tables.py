@@ -1,0 +1,100 @@
+"""Results for people to read, on standard output."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from xlm_platform.train.events import mean_of
+
+if TYPE_CHECKING:
+    from xlm_models.inference import Candidate
+    from xlm_platform.api import Prepared
+    from xlm_platform.demo import FilledMask
+    from xlm_platform.train.estimate import Estimate
+    from xlm_platform.train.pretrain import Trained
+
+# A model that is not this far below the unigram loss has learned little but word frequencies.
+CLEARLY_BELOW_UNIGRAM = 0.1
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out.print(table)
+
+
+def show_prepared(prepared: Prepared) -> None:
+    _table(
+        ["language", "documents", "lines", "tokens", "unknown", "held out", "copies"],
+        (
+            [
+                code,
+                f"{own.documents:,}",
+                f"{own.lines:,}",
+                f"{own.tokens:,}",
+                f"{own.unknown_rate:.3%}",
+                f"{own.held_out_lines:,}",
+                f"{own.dropped_lines:,}",
+            ]
+            for code, own in prepared.languages.items()
+        ),
+    )
+    out.print("\nheld out: lines kept for validation. copies: their repeats, which were dropped from training.")
+    out.print(f"Vocabulary of {prepared.vocab_size:,}: {prepared.vocabulary}")
+
+
+def show_estimate(plan: Estimate) -> None:
+    _table(
+        ["language", "tokens", "natural share", "sampled share", "passes"],
+        (
+            [code, f"{own.tokens:,}", f"{own.natural_share:.2%}", f"{own.share:.2%}", f"{own.passes:,.2f}"]
+            for code, own in plan.languages.items()
+        ),
+    )
+    body = plan.parameters - plan.embedding_parameters
+    out.print(f"\nParameters  {plan.parameters:,}: {plan.embedding_parameters:,} in embeddings, {body:,} in the rest")
+    out.print(
+        f"Training    {plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.2e} FLOPs, peak rate {plan.lr:g}"
+    )
+    out.print(
+        f"Memory      about {plan.cpu_memory_bytes / 2**30:.1f} GiB a worker on a CPU, {plan.gpu_memory_bytes / 2**30:.1f} GiB on an 80 GB GPU"
+    )
+
+
+def show_trained(trained: Trained) -> None:
+    if scores := trained.valid:
+        _table(
+            ["language", "loss", "unigram loss", "accuracy", "targets"],
+            (
+                [code, f"{s.loss:.3f}", f"{s.unigram_loss:.3f}", f"{s.accuracy:.1%}", f"{s.targets:,}"]
+                for code, s in scores.items()
+            ),
+        )
+        loss, unigram = mean_of(scores), mean_of(scores, "unigram_loss")
+        out.print(f"\nMean over {len(scores)} languages: loss {loss:.3f}, unigram loss {unigram:.3f} (nats).")
+        if loss > unigram - CLEARLY_BELOW_UNIGRAM:
+            out.print(
+                "That is no better than guessing by word frequency: the model does not use context yet. Train longer."
+            )
+    out.print(f"Step {trained.step:,}, {trained.tokens_per_second:,.0f} tokens/s. Run: {trained.run}")
+
+
+def show_filled(filled: Sequence[FilledMask]) -> None:
+    out.print("\nMasks in held-out lines:")
+    for one in filled:
+        out.print(f"  {one.language:8}{one.text}\n  {'':8}guessed {' | '.join(one.guesses)}   true {one.truth}")
+
+
+def show_candidates(masks: Sequence[Sequence[Candidate]]) -> None:
+    rows = ([str(number), one.text, f"{one.probability:.4f}"] for number, own in enumerate(masks, 1) for one in own)
+    _table(["mask", "token", "probability"], rows, text_columns=2)

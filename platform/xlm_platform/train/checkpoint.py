@@ -1,0 +1,122 @@
+"""A run's checkpoints: which exist, whether they are whole, and which to keep.
+
+A checkpoint is a folder of safetensors files and a vocabulary. Its record goes last and holds every file's hash,
+so it exists only once it is complete. Nothing in it depends on the number of workers.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import xxhash
+
+from xlm_models.config import EncoderConfig
+from xlm_platform.storage import Damaged, Location
+from xlm_platform.stream.plan import Plan
+from xlm_platform.train.events import Score, mean_of
+
+RECORD, VOCABULARY = "checkpoint.json", "sentencepiece.model"
+Loaded = TypeVar("Loaded")
+
+
+@dataclass(frozen=True)
+class Record:
+    step: int
+    config: EncoderConfig
+    plan: Plan
+    corpus_digest: str
+    valid: dict[str, Score]  # Empty unless this step was validated.
+    tokens_per_second: float
+    files: dict[str, str]
+
+    @property
+    def valid_loss(self) -> float:
+        return mean_of(self.valid) if self.valid else math.inf
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Location
+    record: Record
+
+    @classmethod
+    def open(cls, folder: Location) -> "Checkpoint | None":
+        record = (folder / RECORD).read_record(Record)
+        return record and cls(folder, record)
+
+    def read(self, name: str) -> bytes:
+        file = self.folder / name
+        content = file.read() if file.exists() else b""
+        if xxhash.xxh3_128_hexdigest(content) != self.record.files[name]:
+            raise Damaged(f"{file} is damaged or missing.")
+        return content
+
+    def read_all(self, prefix: str) -> Iterator[bytes]:
+        return (self.read(name) for name in self.record.files if name.startswith(prefix))
+
+    def verified(self) -> "Checkpoint":
+        for name in self.record.files:
+            self.read(name)
+        return self
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    root: Location
+
+    @classmethod
+    def of(cls, run: Location) -> "Checkpoints":
+        return cls(run / "checkpoints")
+
+    def any(self) -> bool:
+        return any((folder / RECORD).exists() for folder in self._folders())
+
+    def listed(self) -> list[Checkpoint]:
+        """Those whose record can be read, oldest first."""
+        found = []
+        for folder in self._folders():
+            with suppress(Damaged):
+                found.append(Checkpoint.open(folder))
+        return [checkpoint for checkpoint in found if checkpoint]
+
+    def load_newest(self, load: Callable[[Checkpoint], Loaded], tell: Callable[[str], None]) -> Loaded | None:
+        """`load` of the newest checkpoint that is whole, or None if none was ever finished."""
+        for folder in reversed(self._folders()):
+            try:
+                if checkpoint := Checkpoint.open(folder):
+                    return load(checkpoint)
+            except Damaged as error:
+                tell(f"Passing over {folder.base_name} for the checkpoint before it: {error}")
+        if self.any():
+            raise Damaged(f"Every checkpoint in {self.root} is damaged. Restore one, or start anew under another name.")
+        return None
+
+    def write(self, record: Record, files: Iterable[tuple[str, bytes]]) -> Location:
+        folder = self.root / f"step-{record.step:09d}"
+        folder.remove()  # An earlier attempt at this step was cut off or is damaged.
+        hashes = {}
+        for name, content in files:
+            (folder / name).write(content)
+            hashes[name] = xxhash.xxh3_128_hexdigest(content)
+        (folder / RECORD).write_record(replace(record, files=hashes))
+        return folder
+
+    def best(self, step: int) -> Checkpoint | None:
+        """The one with the lowest validation loss, up to `step`."""
+        validated = [c for c in self.listed() if c.record.valid and c.record.step <= step]
+        return min(validated, key=lambda checkpoint: checkpoint.record.valid_loss, default=None)
+
+    def prune(self, step: int, keep: int) -> None:
+        """Keep the last `keep` up to `step`, and the best. Any later ones are damaged, or the run would be there."""
+        recent = [checkpoint for checkpoint in self.listed() if checkpoint.record.step <= step][-keep:]
+        kept = {checkpoint.folder.path for checkpoint in [*recent, self.best(step)] if checkpoint}
+        for folder in self._folders():
+            if folder.path not in kept:
+                (folder / RECORD).remove()  # First, so that a half-removed checkpoint does not count as damaged.
+                folder.remove()
+
+    def _folders(self) -> list[Location]:
+        return [child for child in self.root.children() if re.fullmatch(r"step-\d{9}", child.base_name)]

@@ -1,0 +1,51 @@
+"""What a run tells the outside. Steps here count the updates that are done."""
+
+import statistics
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Score:
+    """One language's held-out targets. Losses are in nats."""
+
+    loss: float
+    accuracy: float
+    unigram_loss: float
+    targets: int
+
+
+def mean_of(scores: dict[str, Score], measure: str = "loss") -> float:
+    """Every language counts the same."""
+    return statistics.fmean(getattr(score, measure) for score in scores.values())
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Means since the last report, but for `tokens_per_second_overall`, which covers this launch."""
+
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens_per_second: float
+    tokens_per_second_overall: float
+
+
+@dataclass(frozen=True)
+class Validated:
+    step: int
+    scores: dict[str, Score]
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    checkpoint: str
+
+
+Event = Notice | Progress | Validated | Saved

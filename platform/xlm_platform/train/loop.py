@@ -1,0 +1,111 @@
+"""The training loop: batches in, events out. It knows nothing of Ray, MLflow or storage."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xlm_models.errors import UserError
+from xlm_models.objectives import Batch
+from xlm_models.step import Step, StepResult
+from xlm_platform.stream.plan import Plan
+from xlm_platform.train.events import Event, Progress, Saved, Score, Validated, mean_of
+
+MOST_SKIPPED_IN_A_ROW = 10
+
+
+class Diverged(UserError):
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"Training diverged: by step {step:,} the loss or its gradient was no longer finite. "
+            "The last good checkpoint is kept. Start again under another name, with a lower train.lr."
+        )
+
+
+@dataclass(frozen=True)
+class Intervals:
+    log: int
+    valid: int
+    checkpoint: int
+
+
+def train_loop(
+    step: Step,
+    batches: Iterable[Batch[Tensor]],
+    plan: Plan,
+    every: Intervals,
+    validate: Callable[[Step], dict[str, Score]],
+    save: Callable[[int, dict[str, Score], float], str],
+    start: int = 0,
+    best_loss: float = math.inf,
+    rank: int = 0,
+) -> Iterator[Event]:
+    """Train from `start` to the plan's end. `save` takes the step, its scores and the throughput."""
+    meter = Meter()
+    for number, batch in enumerate(batches, start):
+        lr = plan.lr(number)
+        result = step(batch, lr, dropout_seed(plan.seed, number, rank))
+        meter.add(result, plan.phase(number).batch_size * plan.seq_len)
+
+        done = number + 1
+        last = done == plan.end
+        log, valid, checkpoint = (last or done % n == 0 for n in (every.log, every.valid, every.checkpoint))
+        if not (log or valid or checkpoint):
+            continue  # Nothing above waits for the device.
+        yield (progress := meter.read(done, lr))
+        if (skipped := int(result.skipped_in_a_row)) >= MOST_SKIPPED_IN_A_ROW:
+            raise Diverged(done)
+        with meter.paused():
+            scores = validate(step) if valid else {}
+            loss = mean_of(scores) if scores else best_loss
+            if scores and not math.isfinite(loss):
+                raise Diverged(done)
+            if scores:
+                yield Validated(done, scores)
+            # While steps are being skipped the weights are suspect, and must not push good checkpoints out.
+            if last or (not skipped and (checkpoint or loss < best_loss)):
+                yield Saved(done, save(done, scores, progress.tokens_per_second_overall))
+                best_loss = min(best_loss, loss)
+
+
+def dropout_seed(seed: int, step: int, rank: int) -> int:
+    return int(np.random.SeedSequence([seed, step], spawn_key=[rank]).generate_state(1, np.uint64)[0])
+
+
+class Meter:
+    """Means and throughput between reports. The clock includes waiting for data, and leaves out the first step."""
+
+    def __init__(self) -> None:
+        self.results: list[StepResult] = []
+        self.since = time.perf_counter()
+        self.tokens = self.all_tokens = 0
+        self.all_seconds = self.first_rate = 0.0
+
+    def add(self, result: StepResult, tokens: int) -> None:
+        self.results.append(result)
+        self.tokens += tokens
+        if not self.first_rate:  # The first step starts the stream and compiles the model.
+            result.loss.item()
+            self.first_rate = tokens / (time.perf_counter() - self.since)
+            self.since, self.tokens = time.perf_counter(), 0
+
+    def read(self, step: int, lr: float) -> Progress:
+        values = torch.stack([torch.stack([result.loss, result.grad_norm]) for result in self.results]).cpu()
+        loss, grad_norm = values[values.isfinite().all(1)].mean(0).tolist()  # Of the steps that were not skipped.
+        seconds = time.perf_counter() - self.since
+        self.all_tokens += self.tokens
+        self.all_seconds += seconds
+        rates = (self.tokens / seconds, self.all_tokens / self.all_seconds) if self.tokens else (self.first_rate,) * 2
+        self.results, self.tokens, self.since = [], 0, self.since + seconds
+        return Progress(step, loss, lr, grad_norm, *rates)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.since += time.perf_counter() - start

@@ -1,0 +1,135 @@
+"""A run: a job, the data it trains on and its plan. Decides whether a job may go on from what is stored."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from xlm_models.config import EncoderConfig
+from xlm_models.errors import UserError
+from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.job import Job
+from xlm_platform.storage import Location
+from xlm_platform.stream.plan import Plan
+from xlm_platform.train.checkpoint import Checkpoints
+from xlm_platform.train.recipe import phase_from
+
+RECORD = "run.json"
+
+# These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
+_FREE_SECTIONS = ("name", "storage", "cluster", "tracking")
+_FREE_KEYS = {"data.text", "data.languages", "model.size"} | {
+    f"train.{key}"
+    for key in (
+        "steps",
+        "log_every",
+        "valid_every",
+        "checkpoint_every",
+        "keep_checkpoints",
+        "micro_batch",
+        "precision",
+        "compile",
+        "activation_checkpointing",
+    )
+}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    settings: dict[str, Any]
+    corpus_digest: str
+    plan: Plan
+    mlflow_run_id: str
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    corpus: Corpus
+    plan: Plan
+
+    @classmethod
+    def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None) -> "Run":
+        """A stored plan stays as it is. More steps become a phase after it."""
+        if stored is None:
+            return cls(job, corpus, Plan(job.train.seed, job.train.seq_len, [phase_from(0, job, corpus)]))
+        if stored.corpus_digest != corpus.digest:
+            raise _refusal(job, ["data.text or data.languages (the text is not the same)"])
+        later = [phase_from(stored.plan.end, job, corpus)] if job.train.steps > stored.plan.end else []
+        return cls(job, corpus, replace(stored.plan, phases=[*stored.plan.phases, *later]))
+
+    @property
+    def folder(self) -> Location:
+        return run_folder(self.job)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache.under(Location.of(self.job.storage))
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints.of(self.folder)
+
+    @property
+    def config(self) -> EncoderConfig:
+        return self.job.encoder(self.corpus.vocabulary.size)
+
+    def store(self, mlflow_run_id: str) -> None:
+        (self.folder / RECORD).write_record(
+            RunRecord(_fixed_settings(self.job), self.corpus.digest, self.plan, mlflow_run_id)
+        )
+
+
+def run_folder(job: Job) -> Location:
+    return Location.of(job.storage) / job.name
+
+
+def stored_run(job: Job) -> RunRecord | None:
+    """The run that this job would go on with. Until a run has a checkpoint, any job may take its name."""
+    folder = run_folder(job)
+    if not Checkpoints.of(folder).any():
+        return None
+    if (stored := (folder / RECORD).read_record(RunRecord)) is None:
+        raise UserError(f"{folder} has checkpoints but no {RECORD}. Restore that file, or use another name.")
+    now = _fixed_settings(job)
+    if changed := [f"{key} (was {was}, now {now[key]})" for key, was in stored.settings.items() if now[key] != was]:
+        raise _refusal(job, changed)
+    if job.train.steps < stored.plan.end:
+        raise UserError(
+            f"{folder} is planned for {stored.plan.end:,} steps, and train.steps is {job.train.steps:,}. "
+            f"Set train.steps={stored.plan.end} or more to go on with it, or name=OTHER for a new run."
+        )
+    return stored
+
+
+@contextmanager
+def exclusively(folder: Location) -> Iterator[None]:
+    """Refuse a second command on the same run. Object storage has no lock."""
+    if not folder.is_local:
+        yield
+        return
+    folder.make_folder()
+    try:
+        held = FileLock(f"{folder.path}/.lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another command is training {folder}. Wait for it, or use name=OTHER.") from None
+    with held:
+        yield
+
+
+def _fixed_settings(job: Job) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in job.flat().items()
+        if key not in _FREE_KEYS and key.split(".")[0] not in _FREE_SECTIONS
+    }
+
+
+def _refusal(job: Job, changes: list[str]) -> UserError:
+    return UserError(
+        f"{run_folder(job)} was started with other settings: {'; '.join(changes)}. "
+        "Put them back to go on with it, or use name=OTHER for a new run."
+    )
