@@ -104,7 +104,8 @@ def compare(shape: Shape, contenders: list[str], rounds: int, device: torch.devi
     flops = config.flops_per_token(shape.seq_len, MASK_RATE)
     print(f"\n{config.layers} × {config.width}, vocabulary {config.vocab_size:,}, {flops / 1e6:,.0f} MFLOP a token\n")
     print(
-        "| contender | batch | tokens/s | peak GiB | of matmul rate | our speed | our memory |\n|---|---|--:|--:|--:|--:|--:|"
+        "| contender | batch | tokens/s | peak GiB | of matmul rate | our speed | our memory |"
+        "\n|---|---|--:|--:|--:|--:|--:|"
     )
     for name, (rate, peak) in medians.items():
         print(

@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xlm_models import hardware
-from xlm_models.config import EncoderConfig
+from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.heads import MaskedLM
-from xlm_models.huggingface.model import to_hf_config
+from xlm_models.huggingface.config import to_hf_config
 from xlm_models.objectives import IGNORED, Batch
-from xlm_models.optim import OptimizerConfig
 from xlm_models.step import Step
 
 LR = 1e-4

@@ -1,10 +1,11 @@
-"""The shape of an encoder, and what follows from it by arithmetic: parameters, FLOPs and memory."""
+"""The settings of the encoder and the optimizer, and what follows by arithmetic: parameters, FLOPs and memory."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 # xlm-r: post-LN blocks after a normalised embedding. xlm-r-xl: pre-LN blocks and a final norm.
-Layout = Literal["xlm-r", "xlm-r-xl"]
+# modern: ModernBERT's pre-LN blocks with RoPE and GeGLU, and no biases but the output's.
+Layout = Literal["xlm-r", "xlm-r-xl", "modern"]
 
 # The most logits alive at once. Each chunk reads and writes the whole [V, W] gradient, so small chunks are slow.
 CPU_LOGITS, GPU_LOGITS = 3 << 25, 1 << 29
@@ -24,6 +25,15 @@ SIZES = {
 
 
 @dataclass(frozen=True)
+class OptimizerConfig:
+    betas: tuple[float, float] = (0.9, 0.98)
+    eps: float = 1e-6
+    weight_decay: float = 0.01  # On matrices; not on biases and gains.
+    clip_norm: float = 1.0
+    muon_momentum: float | None = None  # If set, Muon updates the hidden matrices, and AdamW only the rest.
+
+
+@dataclass(frozen=True)
 class EncoderConfig:
     vocab_size: int
     layers: int
@@ -34,6 +44,15 @@ class EncoderConfig:
     dropout: float = 0.1
     norm_eps: float = 1e-5
     layout: Layout = "xlm-r"
+    # The modern layout alone. In a local layer a token sees half of the window to each side.
+    local_layers: tuple[int, ...] = ()
+    local_window: int = 128
+    rope_theta: float = 10_000.0
+    local_rope_theta: float = 10_000.0
+
+    @property
+    def modern(self) -> bool:
+        return self.layout == "modern"
 
     @property
     def pre_norm(self) -> bool:
@@ -41,18 +60,18 @@ class EncoderConfig:
 
     @property
     def embedding_parameters(self) -> int:
-        return (self.vocab_size + self.max_len) * self.width
+        return (self.vocab_size + (0 if self.modern else self.max_len)) * self.width
 
     @property
     def parameters(self) -> int:
         matrices = self.layers * self._block_matrices + self.width**2
-        norms = (2 * self.layers + 2) * 2 * self.width
-        biases = self.layers * (5 * self.width + self.ffn_width) + self.width + self.vocab_size
-        return self.embedding_parameters + matrices + norms + biases
+        gains = (2 * self.layers + 2) * self.width
+        biases = 0 if self.modern else gains + self.layers * (5 * self.width + self.ffn_width) + self.width
+        return self.embedding_parameters + matrices + gains + biases + self.vocab_size
 
     @property
     def _block_matrices(self) -> int:
-        return 4 * self.width**2 + 2 * self.width * self.ffn_width
+        return 4 * self.width**2 + (3 if self.modern else 2) * self.width * self.ffn_width
 
     def flops_per_token(self, seq_len: int, target_rate: float) -> float:
         """Forward and backward matmuls that a step really does, at 6 FLOPs a weight.
@@ -71,7 +90,7 @@ class EncoderConfig:
 
     def activation_bytes(self, seq_len: int, *, gpu: bool, recompute: bool = False) -> int:
         """An estimate of what one row keeps for the backward pass."""
-        block = (2.5 if gpu else 4) * (9 * self.width + 2 * self.ffn_width)
+        block = (2.5 if gpu else 4) * (9 * self.width + (4 if self.modern else 2) * self.ffn_width)
         if not gpu and self.dropout:  # No fused kernel: the attention weights are kept.
             block += 5 * self.heads * seq_len
         return int(seq_len * (block + 4 * self.width * self.layers if recompute else block * self.layers))

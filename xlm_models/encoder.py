@@ -1,4 +1,4 @@
-"""The Transformer encoder. Shapes: B rows, L tokens a row, T targets a row, W width."""
+"""The Transformer encoder. Shapes: B rows, L tokens a row, T targets a row, W width, D width of a head."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,11 @@ from xlm_models.dropout import attention, dropout, eager_on_cpu
 
 
 def norm(config: EncoderConfig) -> nn.LayerNorm:
-    return nn.LayerNorm(config.width, eps=config.norm_eps)
+    return nn.LayerNorm(config.width, eps=config.norm_eps, bias=not config.modern)
+
+
+def linear(config: EncoderConfig, inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=not config.modern)
 
 
 def select(x: Tensor, positions: Tensor | None) -> Tensor:
@@ -18,39 +22,69 @@ def select(x: Tensor, positions: Tensor | None) -> Tensor:
     return x if positions is None else x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1]))
 
 
+def rotate(x: Tensor, places: Tensor, theta: float) -> Tensor:
+    """RoPE on [B, L, heads, D]: features i and i + D/2 turn by place × θ^(-2i/D). `places` is [B or 1, L]."""
+    half = x.shape[-1] // 2
+    angles = places[..., None, None] * theta ** (-torch.arange(half, device=x.device) / half)
+    cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
+    return torch.addcmul(x * cos, x.roll(half, dims=-1), sin).to(x.dtype)
+
+
 class SelfAttention(nn.Module):
-    def __init__(self, config: EncoderConfig) -> None:
+    def __init__(self, config: EncoderConfig, local: bool) -> None:
         super().__init__()
-        self.heads = config.heads
-        self.qkv = nn.Linear(config.width, 3 * config.width)
-        self.out = nn.Linear(config.width, config.width)
+        self.heads, self.rotary = config.heads, config.modern
+        self.reach = config.local_window // 2 if local else None
+        self.theta = config.local_rope_theta if local else config.rope_theta
+        self.qkv = linear(config, config.width, 3 * config.width)
+        self.out = linear(config, config.width, config.width)
 
     def forward(self, x: Tensor, visible: Tensor | None, positions: Tensor | None, p: float) -> Tensor:
+        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self._project(x, positions))
+        key_places = torch.arange(x.shape[1], device=x.device)[None]
+        query_places = key_places if positions is None else positions
+        if self.rotary:
+            query, key = rotate(query, query_places, self.theta), rotate(key, key_places, self.theta)
+        if self.reach is not None:
+            near = (query_places[:, None, :, None] - key_places).abs() <= self.reach
+            # Padding sees itself, since a query that sees nothing gives NaN in some kernels.
+            visible = near if visible is None else (near & visible) | (query_places[:, None, :, None] == key_places)
+        mixed = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, p)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def _project(self, x: Tensor, positions: Tensor | None) -> tuple[Tensor, ...]:
         if positions is None:
-            projected = self.qkv(x).chunk(3, dim=-1)
-        else:
-            parts = [x.shape[-1], 2 * x.shape[-1]]
-            to_query, to_key_value = zip(self.qkv.weight.split(parts), self.qkv.bias.split(parts), strict=True)
-            projected = (F.linear(select(x, positions), *to_query), *F.linear(x, *to_key_value).chunk(2, dim=-1))
-        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in projected)
-        return self.out(attention(query, key, value, visible, p).transpose(1, 2).flatten(2))
+            return self.qkv(x).chunk(3, dim=-1)
+        parts = [x.shape[-1], 2 * x.shape[-1]]
+        weights = self.qkv.weight.split(parts)
+        biases = (None, None) if self.qkv.bias is None else self.qkv.bias.split(parts)
+        return F.linear(select(x, positions), weights[0], biases[0]), *F.linear(x, weights[1], biases[1]).chunk(2, -1)
 
 
 class FeedForward(nn.Module):
+    """GELU(x W₁) W₂, or GeGLU: (GELU(x W₁) ⊙ x V) W₂, with W₁ and V in one matrix."""
+
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.up = nn.Linear(config.width, config.ffn_width)
-        self.down = nn.Linear(config.ffn_width, config.width)
+        self.gated = config.modern
+        self.up = linear(config, config.width, (2 if self.gated else 1) * config.ffn_width)
+        self.down = linear(config, config.ffn_width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.gelu(self.up(x)))
+        if not self.gated:
+            return self.down(F.gelu(self.up(x)))
+        # Two products, because GELU is several times slower on a strided half of one.
+        inner, gate = (F.linear(x, weight) for weight in self.up.weight.chunk(2))
+        return self.down(F.gelu(inner) * gate)
 
 
 class Block(nn.Module):
-    def __init__(self, config: EncoderConfig) -> None:
+    def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__()
         self.config = config
-        self.attention, self.attention_norm = SelfAttention(config), norm(config)
+        self.attention = SelfAttention(config, local=index in config.local_layers)
+        # ModernBERT's embeddings have just been normalised.
+        self.attention_norm = nn.Identity() if config.modern and index == 0 else norm(config)
         self.ffn, self.ffn_norm = FeedForward(config), norm(config)
 
     def forward(self, x: Tensor, visible: Tensor | None, positions: Tensor | None) -> Tensor:
@@ -67,12 +101,14 @@ class Embeddings(nn.Module):
         super().__init__()
         self.dropout = config.dropout
         self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
-        self.positions = nn.Parameter(torch.empty(config.max_len, config.width))
+        self.positions = None if config.modern else nn.Parameter(torch.empty(config.max_len, config.width))
         self.norm = nn.Identity() if config.layout == "xlm-r-xl" else norm(config)
 
     def forward(self, tokens: Tensor) -> Tensor:
         # Autograd adds a sparse gradient into the tied projection's dense one, which saves a second table of zeros.
-        x = F.embedding(tokens, self.tokens, sparse=eager_on_cpu(tokens)) + self.positions[: tokens.shape[1]]
+        x = F.embedding(tokens, self.tokens, sparse=eager_on_cpu(tokens))
+        if self.positions is not None:
+            x = x + self.positions[: tokens.shape[1]]
         return dropout(self.norm(x), self.dropout if self.training else 0.0)
 
 
@@ -80,7 +116,7 @@ class Encoder(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.embeddings = Embeddings(config)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, index) for index in range(config.layers))
         self.final_norm = norm(config) if config.pre_norm else nn.Identity()
         self.recompute = False  # Activation checkpointing: keep only each block's input for the backward pass.
 

@@ -42,8 +42,8 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 def compile_in_place(model: MaskedLM) -> None:
     """Compile each part by itself: all blocks share one graph, and DDP exchanges gradients between them."""
     torch._dynamo.config.optimize_ddp = False  # It would cut the graphs again.
-    # Micro-batches come in two sizes, and the last block has other shapes than the rest.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # Each kind of block is compiled for each shape that the schedules bring.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     for part in (model.encoder.embeddings, *model.encoder.blocks, model.head):
         part.compile(fullgraph=True, dynamic=False)
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from xlm_models.config import EncoderConfig
-from xlm_models.encoder import Encoder, norm
+from xlm_models.encoder import Encoder, linear, norm
 from xlm_models.loss import linear_cross_entropy, score
 from xlm_models.objectives import IGNORED, Batch
 
@@ -17,7 +17,7 @@ class Head(nn.Module):
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.dense = nn.Linear(config.width, config.width)
+        self.dense = linear(config, config.width, config.width)
         self.norm = norm(config)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 

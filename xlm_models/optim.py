@@ -1,28 +1,26 @@
 """The optimizer, with clipping and skipping decided on the device."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    betas: tuple[float, float] = (0.9, 0.98)
-    eps: float = 1e-6
-    weight_decay: float = 0.01  # On matrices; not on biases and gains.
-    clip_norm: float = 1.0
+from xlm_models.config import OptimizerConfig
+from xlm_models.muon import Muon
 
 
 class Optimizer:
-    """Fused AdamW. Its state is keyed by parameter name, so it does not depend on how the model is wrapped."""
+    """Fused AdamW, and Muon. The state is keyed by parameter name, however the model is wrapped."""
 
     def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
         self.config = config
         self.parameters = dict(model.named_parameters())
+        hidden = {name: p for name, p in self.parameters.items() if p.ndim > 1 and ".embeddings." not in name}
+        self.muon = Muon(
+            {} if config.muon_momentum is None else hidden, config.muon_momentum or 0.0, config.weight_decay
+        )
+        rest = [p for name, p in self.parameters.items() if name not in self.muon.matrices]
         groups = [
-            {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+            {"params": [p for p in rest if p.ndim > 1], "weight_decay": config.weight_decay},
+            {"params": [p for p in rest if p.ndim == 1], "weight_decay": 0.0},
         ]
         self.adam = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
 
@@ -30,22 +28,28 @@ class Optimizer:
         """Apply and clear the gradients. Returns their norm, and whether it was not finite and nothing changed."""
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None]) / loss_scale
         skipped = ~norm.isfinite()
+        grad_scale = loss_scale * (norm / self.config.clip_norm).clamp_min(1.0)
         for group in self.adam.param_groups:
             group["lr"] = lr
         # The fused kernel reads these two, as it does for GradScaler: clipping costs no pass and skipping no sync.
-        vars(self.adam).update(
-            grad_scale=loss_scale * (norm / self.config.clip_norm).clamp_min(1.0), found_inf=skipped.float()
-        )
+        vars(self.adam).update(grad_scale=grad_scale, found_inf=skipped.float())
         self.adam.step()
         self.adam.zero_grad()
+        self.muon.step(lr, grad_scale, skipped)
         return norm, skipped
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            f"{name}/{key}": value for name, p in self.parameters.items() for key, value in self.adam.state[p].items()
+        adam = {
+            f"{name}/{key}": value
+            for name, p in self.parameters.items()
+            for key, value in self.adam.state.get(p, {}).items()
         }
+        return adam | {f"{name}/momentum": value for name, value in self.muon.momentum.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for path, value in state.items():
             name, key = path.split("/")
-            self.adam.state[self.parameters[name]][key] = value.to(self.parameters[name].device, copy=True)
+            if key == "momentum":
+                self.muon.momentum[name].copy_(value)
+            else:
+                self.adam.state[self.parameters[name]][key] = value.to(self.parameters[name].device, copy=True)

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from xlm_models import hardware
+from xlm_models.config import OptimizerConfig
 from xlm_models.hardware import Execution
 from xlm_models.heads import MaskedLM
 from xlm_models.objectives import IGNORED, MASK_RATE, Batch
-from xlm_models.optim import Optimizer, OptimizerConfig
+from xlm_models.optim import Optimizer
 
 # In fp16 the loss is scaled up. An overflow skips the step and halves the scale; 1,000 clean steps double it.
 FP16_FIRST_SCALE, FP16_GROWTH = 2.0**14, 2.0 ** (1 / 1000)
@@ -29,6 +31,12 @@ def sum_over_ranks(value: Tensor) -> Tensor:
     if distributed.is_initialized():
         distributed.all_reduce(value)
     return value
+
+
+def _with_round_slots(batch: Batch[Tensor]) -> Batch[Tensor]:
+    """Add spare target slots, so that a masking rate on a schedule makes few shapes to compile."""
+    spare = (0, -batch.labels.shape[1] % max(8, batch.tokens.shape[1] // 32))
+    return Batch(batch.tokens, F.pad(batch.positions, spare), F.pad(batch.labels, spare, value=IGNORED))
 
 
 class Step:
@@ -55,7 +63,8 @@ class Step:
         self.micro_batch = execution.micro_batch or hardware.find_micro_batch(
             model, seq_len, rows, mask_rate, self.precision
         )
-        if hardware.can_compile(device) if execution.compile is None else execution.compile:
+        self.compiled = hardware.can_compile(device) if execution.compile is None else execution.compile
+        if self.compiled:
             hardware.compile_in_place(model)
         self.ranks = distributed.get_world_size() if distributed.is_initialized() else 1
         self.ddp = (
@@ -70,6 +79,8 @@ class Step:
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(dropout_seed)
         batch = Batch(*(part.to(device, non_blocking=True) for part in batch))
+        if self.compiled:
+            batch = _with_round_slots(batch)
         # The loss is a sum over targets divided by their global number. DDP averages over ranks, which is undone.
         targets = sum_over_ranks((batch.labels != IGNORED).sum()).clamp_min(1)
         scale = loss_scale * self.ranks / targets

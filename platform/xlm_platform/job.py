@@ -3,9 +3,10 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
-from xlm_models.config import SIZES, EncoderConfig, Layout
+from xlm_models.config import SIZES
+from xlm_platform.schedule import check_places, lowest
 
 
 def _no_bool(value: Any) -> Any:
@@ -25,6 +26,12 @@ Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(lt=1)]
 Alpha = Annotated[Number, Field(le=1)]
 Text = Annotated[str, Field(min_length=1)]
+Rows = Annotated[Count, Field(le=1 << 17)]
+MaskRate = Annotated[Fraction, Field(gt=0)]
+
+# A number or a schedule. Telling them apart first gives one error, not one for each alternative.
+_KIND = Discriminator(lambda value: "[schedule]" if isinstance(value, dict) else "[number]")
+_NUMBER, _SCHEDULE, _NOT_EMPTY = Tag("[number]"), Tag("[schedule]"), Field(min_length=1)
 
 
 class Section(BaseModel):
@@ -61,7 +68,9 @@ class Model(Section):
     layers: Annotated[Count, Field(le=1000)] | None = None
     width: Annotated[Count, Field(le=1 << 16)] | None = None
     heads: Count | None = None
-    dropout: Fraction = 0.1
+    dropout: Fraction | None = None
+    init: Literal["normal", "unigram", "languages"] | None = None
+    local_attention: Whole | None = None  # The window of the local layers; 0 for none.
 
     @field_validator("size")
     @classmethod
@@ -89,9 +98,15 @@ class Model(Section):
 class Train(Section):
     objectives: Annotated[dict[Literal["mlm"], Positive], Field(min_length=1)] = {"mlm": 1}
     steps: Annotated[Count, Field(le=10**8)] = 100_000
-    batch_size: Annotated[Count, Field(le=1 << 17)] = 256
+    batch_size: Annotated[Annotated[Rows, _NUMBER] | Annotated[dict[str, Rows], _NOT_EMPTY, _SCHEDULE], _KIND] = 256
     seq_len: Annotated[Count, Field(ge=8, le=1 << 15)] = 512
-    lr: Positive | None = None
+    lr: Annotated[Annotated[Positive, _NUMBER] | Annotated[dict[str, Number], _NOT_EMPTY, _SCHEDULE], _KIND] | None = (
+        None
+    )
+    mask_rate: (
+        Annotated[Annotated[MaskRate, _NUMBER] | Annotated[dict[str, MaskRate], _NOT_EMPTY, _SCHEDULE], _KIND] | None
+    ) = None
+    optimizer: Literal["adamw", "muon"] | None = None
     warmup_steps: Whole | None = None
     weight_decay: Number = 0.01
     clip_norm: Positive = 1.0
@@ -107,7 +122,17 @@ class Train(Section):
     activation_checkpointing: bool = False
 
     @model_validator(mode="after")
-    def _warm_up_ends(self) -> Self:
+    def _schedules_fit(self) -> Self:
+        for key in ("lr", "mask_rate", "batch_size"):
+            if isinstance(written := getattr(self, key), dict):
+                try:
+                    check_places(written, self.steps)
+                except ValueError as error:
+                    raise ValueError(f"train.{key} {error}") from None
+        if isinstance(self.lr, dict) and not any(self.lr.values()):
+            raise ValueError("train.lr is zero throughout")
+        if self.warmup_steps is not None and isinstance(self.lr, dict):
+            raise ValueError("train.lr is a schedule, so write the warm-up into it and leave out train.warmup_steps")
         if self.warmup_steps is not None and self.warmup_steps > self.steps:
             raise ValueError(f"train.warmup_steps ({self.warmup_steps}) is more than train.steps ({self.steps})")
         return self
@@ -126,7 +151,7 @@ class Tracking(Section):
 class Job(Section):
     name: str = "run"
     storage: Text = "runs"
-    recipe: Literal["xlm-r"] = "xlm-r"
+    recipe: Literal["xlm-r", "modern"] = "xlm-r"
     data: Data
     vocab: Vocab = Vocab()
     model: Model = Model()
@@ -146,23 +171,21 @@ class Job(Section):
         return name
 
     @model_validator(mode="after")
-    def _a_row_for_each_worker(self) -> Self:
-        if (self.cluster.workers or 1) > self.train.batch_size:
-            raise ValueError(
-                f"train.batch_size ({self.train.batch_size}) is less than one row for each of cluster.workers ({self.cluster.workers})"
-            )
+    def _sections_agree(self) -> Self:
+        if (workers := self.cluster.workers or 1) > (rows := lowest(self.train.batch_size)):
+            raise ValueError(f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({workers})")
+        _, width, heads = self.model.shape
+        if self.recipe == "modern" and width // heads % 2:
+            raise ValueError(f"RoPE needs heads of even width, and {heads} heads in {width} have {width // heads}")
+        if self.recipe != "modern" and self.model.local_attention:
+            raise ValueError("model.local_attention needs recipe: modern")
+        if self.model.local_attention == 1:
+            raise ValueError("model.local_attention of 1 lets a token see only itself; use 2 or more, or 0 for none")
         return self
-
-    def encoder(self, vocab_size: int) -> EncoderConfig:
-        layers, width, heads = self.model.shape
-        layout: Layout = "xlm-r-xl" if self.model.size == "xl" else "xlm-r"
-        return EncoderConfig(
-            vocab_size, layers, width, heads, 4 * width, self.train.seq_len, self.model.dropout, layout=layout
-        )
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key, with the model's shape spelled out."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for section, values in self.model_dump(mode="json").items():
             flat |= (
                 {f"{section}.{key}": value for key, value in values.items()}

@@ -31,6 +31,7 @@ def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str]
     Relative paths count from the file that holds them, and otherwise from the working directory.
     """
     folder = Path.cwd()
+    settings: dict[str, Any]
     if isinstance(job, str | Path):
         path = Path(job).expanduser()
         settings, folder = {"name": path.stem} | _read(path), path.absolute().parent
@@ -46,7 +47,7 @@ def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str]
             overridden.add(dotted)
     try:
         checked = Job.model_validate(
-            {key: value for key, value in ({"data": {}} | settings).items() if value is not None}
+            {"data": {}} | {key: value for key, value in settings.items() if value is not None}
         )
     except ValidationError as error:
         raise UserError("\n".join(map(_explain, error.errors()))) from None
@@ -119,7 +120,7 @@ def _with(settings: Any, keys: list[str], value: Any) -> Any:
 
 
 def _explain(error: Mapping[str, Any]) -> str:
-    key = ".".join(part for part in error["loc"] if isinstance(part, str) and part != "[key]")
+    key = ".".join(part for part in error["loc"] if isinstance(part, str) and not part.startswith("["))
     if error["type"] == "extra_forbidden":
         known = [
             *Job.model_fields,
@@ -131,7 +132,8 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "missing":
         return f"{key or 'data'} is required. Point data.text at a folder of files named like en.txt."
     if error["type"] == "model_type":
-        return f"{key} should hold settings, such as {key}.{next(iter(_sections()[key].model_fields))}, but is {error['input']!r}."
+        example = next(iter(_sections()[key].model_fields))
+        return f"{key} should hold settings, such as {key}.{example}, but is {error['input']!r}."
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if isinstance(error["input"], dict) and error["type"] == "value_error":
         return f"Settings conflict: {message}."

@@ -10,9 +10,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
+
+import psutil
 
 from xlm_models.errors import UserError
 from xlm_platform.console import console, note, track
@@ -28,12 +30,8 @@ _TOKEN = secrets.token_hex(32)  # Ray reads the token once in a process, so ever
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working directory, corpus and all.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
-}
-_FOR_WORKERS = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
-    # Ray Train runs the loop on a thread, where glibc's extra arenas would give large tensors back to the system.
-    "MALLOC_ARENA_MAX": "1",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
 }
 
 
@@ -84,9 +82,8 @@ class Runtime:
             return
         address = os.environ.get("RAY_ADDRESS", "")
         self.embedded = address in ("", "local")
-        note(
-            f"{'Starting Ray' if self.embedded else f'Joining Ray at {without_secrets(address)}'}; its log is {self.log}"
-        )
+        doing = "Starting Ray" if self.embedded else f"Joining Ray at {without_secrets(address)}"
+        note(f"{doing}; its log is {self.log}")
         if self.embedded:
             self._start_embedded()
         else:
@@ -113,7 +110,7 @@ class Runtime:
 
         self._stack.callback(ray.shutdown)
         try:
-            ray.init(address, runtime_env={"env_vars": _FOR_WORKERS})
+            ray.init(address)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(
                 f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."
@@ -137,8 +134,9 @@ class Runtime:
         # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         home = str(Path.home())
-        self._stack.callback(ray.shutdown)
-        with environment(_FOR_WORKERS | {"PYTHONUSERBASE": site.getuserbase(), "HOME": self.scratch}):
+        before = psutil.Process().children()
+        self._stack.callback(_shut_down, self.scratch, before)
+        with environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": self.scratch}):
             ray.init(
                 "local",
                 include_dashboard=False,
@@ -166,6 +164,22 @@ class Runtime:
             if isinstance(result := pickle.loads(row["result"]), UserError):
                 raise result
             yield result
+
+
+def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
+    """`ray.shutdown` ends Ray's daemons and leaves their workers to notice, which a busy one does not."""
+    import ray
+
+    started = []
+    for child in set(psutil.Process().children()) - set(older_children):
+        with suppress(psutil.NoSuchProcess):
+            if any(scratch in argument for argument in child.cmdline()):
+                started += [child, *child.children(recursive=True)]
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(started, timeout=2)
 
 
 def _or_mistake(function: Callable[[Item], Result], item: Item) -> Result | UserError:

@@ -67,7 +67,8 @@ def show_estimate(plan: Estimate) -> None:
         f"Training    {plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.2e} FLOPs, peak rate {plan.lr:g}"
     )
     out.print(
-        f"Memory      about {plan.cpu_memory_bytes / 2**30:.1f} GiB a worker on a CPU, {plan.gpu_memory_bytes / 2**30:.1f} GiB on an 80 GB GPU"
+        f"Memory      about {plan.cpu_memory_bytes / 2**30:.1f} GiB a worker on a CPU, "
+        f"{plan.gpu_memory_bytes / 2**30:.1f} GiB on an 80 GB GPU"
     )
 
 

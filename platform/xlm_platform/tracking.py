@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -150,6 +151,7 @@ def _save_pyfunc(exported: Path, width: int, target: Path) -> None:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 
+    warnings.filterwarnings("ignore", ".*An input example was not provided")  # The signature is given.
     mlflow.pyfunc.save_model(
         str(target),
         loader_module="xlm_models.inference",

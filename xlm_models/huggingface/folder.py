@@ -6,11 +6,13 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from xlm_models.errors import UserError
 from xlm_models.heads import MaskedLM
-from xlm_models.huggingface.model import from_hf_config, from_hf_weights, to_hf_config, to_hf_weights
+from xlm_models.huggingface.config import from_hf_config, to_hf_config
 from xlm_models.huggingface.tokenizer import from_hf_tokenizer, to_hf_tokenizer, to_hf_tokenizer_config
+from xlm_models.huggingface.weights import from_hf_weights, to_hf_weights
 from xlm_models.tokenizers.unigram import UnigramTokenizer
 
 FILE_PATTERNS = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
@@ -30,7 +32,7 @@ def save_folder(model: MaskedLM, tokenizer: UnigramTokenizer, folder: Path) -> N
 def load_folder(folder: Path) -> tuple[MaskedLM, UnigramTokenizer]:
     config = from_hf_config(_read_json(folder / "config.json"))
     index = folder / "model.safetensors.index.json"
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name in set(_read_json(index)["weight_map"].values()) if index.exists() else ["model.safetensors"]:
         try:
             weights |= load_file(folder / name)

@@ -60,7 +60,8 @@ def choose_alphabet(characters: Mapping[str, Counter[str]], size: int) -> set[st
     if size < len(needed) + RESERVED:
         raise UserError(
             f"A vocabulary of {size:,} is too small for this text's {len(needed):,} letters and signs. "
-            f"Set vocab.size to at least {len(needed) + RESERVED:,}, and better to {2 * len(weight) + RESERVED:,} or more."
+            f"Set vocab.size to at least {len(needed) + RESERVED:,}, "
+            f"and better to {2 * len(weight) + RESERVED:,} or more."
         )
     others = sorted(weight.keys() - needed, key=lambda character: (-weight[character], character))
     return needed | set(others[: max(0, (size - RESERVED) // 2 - len(needed))])

@@ -6,6 +6,8 @@ that points to it goes last. So an interrupted or concurrent attempt never shows
 
 import json
 import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ import xxhash
 
 from xlm_platform.storage import Damaged, Location
 
+_REQUESTS_AT_ONCE = 32
 Record = TypeVar("Record")
 
 
@@ -57,6 +60,13 @@ class Cache:
                 f"delete {self.root} and run the command again: it is rebuilt from the raw text."
             )
         return content
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        """Each (path, start, size). On object storage the requests overlap, since each one mostly waits."""
+        if self.root.is_local:
+            return [self.read(*one) for one in ranges]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(lambda one: self.read(*one), ranges))
 
     def _record(self, kind: type, key: str) -> Location:
         return self.root / "records" / kind.__name__ / f"{key}.json"

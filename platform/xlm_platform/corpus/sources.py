@@ -14,7 +14,10 @@ _NAME = re.compile(r"(?P<code>.+)\.txt(\.(xz|gz|bz2|zst))?", re.IGNORECASE)
 _NOT_TEXT = re.compile(
     r"[.~]|(readme|licen[cs]e|copying|notice|changelog|requirements|(md5|sha\d*|check)sums?)\b", re.IGNORECASE
 )
-_LAYOUT = "Name each file <language>.txt, .txt.xz, .txt.gz, .txt.bz2 or .txt.zst, or write data.text: [{path: FILE, language: CODE}]."
+_LAYOUT = (
+    "Name each file <language>.txt, .txt.xz, .txt.gz, .txt.bz2 or .txt.zst, "
+    "or write data.text: [{path: FILE, language: CODE}]."
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,9 @@ def _glob(folder: Location, parts: list[str]) -> Iterator[Location]:
     if not parts:
         yield folder
     elif folder.is_folder():
+        if (folder / parts[0]).exists():  # Also a name that only looks like a pattern, such as "data [old]".
+            yield from _glob(folder / parts[0], parts[1:])
+            return
         if parts[0] == "**":
             yield from _glob(folder, parts[1:])
         for child in folder.children():

@@ -41,25 +41,25 @@ class Stream:
             own = languages == index
             rows[own, 1:] = self._read_rows(plan.codes[index], visits[own])
         for number, batch in enumerate(rows, step):
-            yield mask_tokens(batch, ids, [plan.seed, number, _MASKS], lanes.start)
+            yield mask_tokens(batch, ids, [plan.seed, number, _MASKS], lanes.start, plan.mask_rate(number))
 
     def _read_rows(self, code: str, visits: np.ndarray) -> np.ndarray:
         language, length = self.corpus.languages[code], self.plan.seq_len - 1
         key = xxhash.xxh3_64_intdigest(code.encode(), self.plan.seed)
-        wanted, order = np.unique(
-            shuffled_rows(visits, -(-language.train_tokens // length), length, key), return_inverse=True
-        )
+        rows = shuffled_rows(visits, -(-language.train_tokens // length), self.plan.chunk_rows, key)
+        wanted, order = np.unique(rows, return_inverse=True)
         ends = np.cumsum(language.shard_tokens)
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
-        parts = [part for run in runs for part in self._read(language, ends, run[0] * length, len(run) * length)]
-        return np.frombuffer(b"".join(parts), self.corpus.vocabulary.dtype).reshape(-1, length)[order]
+        ranges = [part for run in runs for part in self._locate(language, ends, run[0] * length, len(run) * length)]
+        content = b"".join(self.cache.read_ranges(ranges))
+        return np.frombuffer(content, self.corpus.vocabulary.dtype).reshape(-1, length)[order]
 
-    def _read(self, language: Language, ends: np.ndarray, start: int, count: int) -> Iterator[bytes]:
-        """A range of the language's tokens. It wraps around, so the last row is full too."""
+    def _locate(self, language: Language, ends: np.ndarray, start: int, count: int) -> Iterator[tuple[str, int, int]]:
+        """The files, offsets and sizes of a range of tokens. It wraps around, so the last row is full too."""
         width = self.corpus.vocabulary.dtype.itemsize
         while count:
             start %= ends[-1]
             shard = int(ends.searchsorted(start, side="right"))
             offset, size = start - ends[shard] + language.shard_tokens[shard], min(count, ends[shard] - start)
-            yield self.cache.read(language.shards[shard], int(offset * width), int(size * width))
+            yield language.shards[shard], int(offset * width), int(size * width)
             start, count = start + size, count - size

@@ -45,7 +45,9 @@ def _read_span(stream: "ray.ObjectRef[Stream]", start: int) -> list[pa.Table]:
 def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
     """The same batches as `stream.batches(step)`."""
     shared, starts, plan = ray.put(stream), stream.plan.span_starts(step), stream.plan
-    span_bytes = max(8 * phase.span * -(-phase.batch_size // stream.ranks) * plan.seq_len for phase in plan.phases)
+    span_bytes = (
+        12 * max(phase.span for phase in plan.phases) * -(-max(plan.batch_sizes) // stream.ranks) * plan.seq_len
+    )
     while segment := list(itertools.islice(starts, SPANS_PER_DATASET)):
         dataset = ray.data.read_datasource(
             SpanDatasource(shared, segment),

@@ -6,12 +6,15 @@ neighbouring lanes. Within a span, a language's visits are handed out lane by la
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
+from xlm_platform.schedule import Schedule
 from xlm_platform.stream.mixture import quota, spread
 
 _SPAN_TOKENS, _SHORTEST_SPAN, _LONGEST_SPAN = 1 << 23, 16, 256
+_LONGEST_CHUNK_TOKENS, _CHUNKS_PER_SPAN = 1 << 15, 2048
 
 
 def span_length(tokens_per_step: int) -> int:
@@ -19,15 +22,10 @@ def span_length(tokens_per_step: int) -> int:
     return max(_SHORTEST_SPAN, min(_LONGEST_SPAN, _SPAN_TOKENS // tokens_per_step))
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Straight lines between points, and level outside them."""
-
-    steps: list[int]
-    values: list[float]
-
-    def at(self, step: int) -> float:
-        return float(np.interp(step, self.steps, self.values))
+def chunk_rows(batch_size: int, seq_len: int) -> int:
+    """Rows that are shuffled and read together: 64 KiB at scale, but never so many that a span sees few places."""
+    span_rows = span_length(batch_size * seq_len) * batch_size
+    return max(1, min(span_rows // _CHUNKS_PER_SPAN, -(-_LONGEST_CHUNK_TOKENS // (seq_len - 1))))
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,17 @@ class Phase:
     start: int
     end: int
     span: int
-    batch_size: int
+    batch_sizes: dict[int, int]  # From each of these steps on. They lie between spans.
     shares: dict[str, float]
     lr: Schedule
+    mask_rate: Schedule
+
+    def batch_size(self, step: int) -> int:
+        return self.batch_sizes[max(first for first in self.batch_sizes if first <= step)]
 
     def rows_through(self, step: int) -> int:
-        return max(0, min(step, self.end) - self.start) * self.batch_size
+        bounds = pairwise(min(step, bound) for bound in [*self.batch_sizes, self.end])
+        return sum((last - first) * rows for (first, last), rows in zip(bounds, self.batch_sizes.values(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Plan:
 
     seed: int
     seq_len: int
+    chunk_rows: int
     phases: list[Phase]
 
     @property
@@ -72,6 +76,24 @@ class Plan:
 
     def lr(self, step: int) -> float:
         return self.phase(step).lr.at(step)
+
+    def mask_rate(self, step: int) -> float:
+        return self.phase(step).mask_rate.at(step)
+
+    def batch_size(self, step: int) -> int:
+        return self.phase(step).batch_size(step)
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return [rows for phase in self.phases for rows in phase.batch_sizes.values()]
+
+    @property
+    def peak_lr(self) -> float:
+        return max(self.phases[0].lr.values)
+
+    @property
+    def highest_mask_rate(self) -> float:
+        return max(rate for phase in self.phases for rate in phase.mask_rate.values)
 
     def span_bounds(self, step: int) -> tuple[int, int]:
         phase = self.phase(step)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-CHUNK_TOKENS = 1 << 15  # Rows move in chunks, so that one read is 64 KiB or more.
-_LEAST_CHUNKS = 256  # A small language gets smaller chunks instead.
+_LEAST_CHUNKS = 256  # Rows move in chunks, so that reads are long. A small language gets smaller chunks.
 _ROUNDS = 6
 
 
@@ -21,10 +20,11 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     """
     half = max(1, -(-(size - 1).bit_length() // 2))
     low = np.uint64((1 << half) - 1)
-    values = indices.astype(np.uint64)
-    pending = np.arange(len(values))
+    values: np.ndarray = indices.astype(np.uint64)
+    pending: np.ndarray = np.arange(len(values))
     while len(pending):
-        left, right, key = values[pending] >> half, values[pending] & low, keys[pending]
+        key = keys[pending]
+        left, right = np.divmod(values[pending], low + 1)
         for round_ in range(_ROUNDS):
             left, right = right, left ^ (mix(key + (right << 8) + np.uint64(round_)) & low)
         values[pending] = (left << half) | right
@@ -32,9 +32,9 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def shuffled_rows(visits: np.ndarray, rows: int, row_tokens: int, key: int) -> np.ndarray:
+def shuffled_rows(visits: np.ndarray, rows: int, chunk_rows: int, key: int) -> np.ndarray:
     """The row that each of a language's visits reads. Visits 0 to rows - 1 are the first pass, and so on."""
-    chunk = max(1, min(-(-CHUNK_TOKENS // row_tokens), rows // _LEAST_CHUNKS))
+    chunk = max(1, min(chunk_rows, rows // _LEAST_CHUNKS))
     passes, places = np.divmod(visits, rows)
     keys = mix(mix(passes.astype(np.uint64)) + np.uint64(key))
     chunks, within = np.divmod(places, chunk)

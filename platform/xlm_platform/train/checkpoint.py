@@ -45,7 +45,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint | None":
         record = (folder / RECORD).read_record(Record)
-        return record and cls(folder, record)
+        return cls(folder, record) if record else None
 
     def read(self, name: str) -> bytes:
         file = self.folder / name

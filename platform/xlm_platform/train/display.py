@@ -1,7 +1,7 @@
 """Show a run's progress: a live line on a terminal, plain lines elsewhere."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from datetime import timedelta
 
 from xlm_platform.console import console, note, progress_bar
@@ -11,7 +11,7 @@ from xlm_platform.train.events import Event, Notice, Progress, Validated, mean_o
 _SECONDS_BETWEEN_LINES = 5
 
 
-def shown(events: Iterable[Event], plan: Plan) -> Iterator[Event]:
+def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
     last_line = -float("inf")
     with progress_bar() as bar:
         task = bar.add_task("step", total=plan.end, detail="starting", visible=False)
@@ -31,7 +31,8 @@ def shown(events: Iterable[Event], plan: Plan) -> Iterator[Event]:
                         note(f"step {step:,}/{plan.end:,}  {detail}")
                 case Validated(step, scores):
                     note(
-                        f"step {step:,}: validation loss {mean_of(scores):.3f} (unigram {mean_of(scores, 'unigram_loss'):.3f}), "
+                        f"step {step:,}: validation loss {mean_of(scores):.3f} "
+                        f"(unigram {mean_of(scores, 'unigram_loss'):.3f}), "
                         f"accuracy {mean_of(scores, 'accuracy'):.1%}"
                     )
             yield event

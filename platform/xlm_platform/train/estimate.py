@@ -1,10 +1,9 @@
 """What a run will train on and what it will cost, before it starts."""
 
+import statistics
 from dataclasses import dataclass
 
 from xlm_models.config import CPU_LOGITS, GPU_LOGITS
-from xlm_models.objectives import MASK_RATE
-from xlm_platform.train.recipe import language_shares, peak_lr
 from xlm_platform.train.run import Run
 
 REFERENCE_GPU_BYTES = 80 * 10**9
@@ -38,15 +37,16 @@ class Estimate:
 def estimate(run: Run) -> Estimate:
     config, plan, languages = run.config, run.plan, run.corpus.languages
     all_tokens = sum(language.train_tokens for language in languages.values())
-    shares, rows = language_shares(run.job, run.corpus), plan.rows_before(plan.end).tolist()
+    shares, rows = plan.phases[0].shares, plan.rows_before(plan.end).tolist()
     tokens = sum(rows) * plan.seq_len
+    mask_rate = statistics.fmean(plan.mask_rate(plan.end * part // 100) for part in range(100))
     return Estimate(
         parameters=config.parameters,
         embedding_parameters=config.embedding_parameters,
         steps=plan.end,
         tokens=tokens,
-        lr=peak_lr(run.job),
-        flops=tokens * config.flops_per_token(plan.seq_len, MASK_RATE),
+        lr=plan.peak_lr,
+        flops=tokens * config.flops_per_token(plan.seq_len, mask_rate),
         cpu_memory_bytes=_memory(run, None),
         gpu_memory_bytes=_memory(run, REFERENCE_GPU_BYTES),
         languages={
@@ -65,7 +65,9 @@ def estimate(run: Run) -> Estimate:
 def _memory(run: Run, gpu_bytes: int | None) -> int:
     config, train, gpu = run.config, run.job.train, gpu_bytes is not None
     rows = train.micro_batch or config.micro_batch(train.seq_len, gpu_bytes, train.activation_checkpointing)
-    rows = min(rows, -(-train.batch_size // (run.job.cluster.workers or 1)))
+    rows = min(rows, -(-max(run.plan.batch_sizes) // (run.job.cluster.workers or 1)))
     activations = rows * config.activation_bytes(train.seq_len, gpu=gpu, recompute=train.activation_checkpointing)
-    logits = min(int(rows * train.seq_len * MASK_RATE) * config.vocab_size, GPU_LOGITS if gpu else CPU_LOGITS)
+    logits = min(
+        int(rows * train.seq_len * run.plan.highest_mask_rate) * config.vocab_size, GPU_LOGITS if gpu else CPU_LOGITS
+    )
     return _PROCESS_BYTES + config.state_bytes + activations + 4 * logits

@@ -39,7 +39,7 @@ def train_loop(
     batches: Iterable[Batch[Tensor]],
     plan: Plan,
     every: Intervals,
-    validate: Callable[[Step], dict[str, Score]],
+    validate: Callable[[], dict[str, Score]],
     save: Callable[[int, dict[str, Score], float], str],
     start: int = 0,
     best_loss: float = math.inf,
@@ -50,7 +50,7 @@ def train_loop(
     for number, batch in enumerate(batches, start):
         lr = plan.lr(number)
         result = step(batch, lr, dropout_seed(plan.seed, number, rank))
-        meter.add(result, plan.phase(number).batch_size * plan.seq_len)
+        meter.add(result, plan.batch_size(number) * plan.seq_len)
 
         done = number + 1
         last = done == plan.end
@@ -61,7 +61,7 @@ def train_loop(
         if (skipped := int(result.skipped_in_a_row)) >= MOST_SKIPPED_IN_A_ROW:
             raise Diverged(done)
         with meter.paused():
-            scores = validate(step) if valid else {}
+            scores = validate() if valid else {}
             loss = mean_of(scores) if scores else best_loss
             if scores and not math.isfinite(loss):
                 raise Diverged(done)

@@ -1,6 +1,9 @@
 """`xlm train` from the driver's side: prepare, plan, launch, and record what comes back."""
 
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import Cache
@@ -14,7 +17,6 @@ from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.display import shown
 from xlm_platform.train.events import Score
 from xlm_platform.train.logbook import log_event, parameters_of
-from xlm_platform.train.pretrained import export_model
 from xlm_platform.train.run import Run, exclusively, run_folder, stored_run
 
 
@@ -37,7 +39,9 @@ def pretrain(job: Job) -> Trained:
         stored = stored_run(job)
         run = Run.planned(job, prepare_corpus(job.data, job.vocab, Cache.under(storage), runtime.map), stored)
         newest = run.checkpoints.load_newest(Checkpoint.verified, note)
-        with Tracker(uri, storage, job.tracking.experiment, job.name, stored and stored.mlflow_run_id) as tracker:
+        with Tracker(
+            uri, storage, job.tracking.experiment, job.name, stored.mlflow_run_id if stored else None
+        ) as tracker:
             run.store(tracker.run_id)
             tracker.parameters(parameters_of(run))
             if newest and newest.record.step == run.plan.end:
@@ -45,10 +49,11 @@ def pretrain(job: Job) -> Trained:
             else:
                 from xlm_platform.train.launch import train_on_ray  # Ray loads only if there is work.
 
-                for event in shown(train_on_ray(run, newest, runtime), run.plan):
-                    log_event(tracker, run, event)
+                with closing(train_on_ray(run, newest, runtime)) as events, closing(shown(events, run.plan)) as seen:
+                    for event in seen:
+                        log_event(tracker, run, event)
             last = run.checkpoints.listed()[-1]
-            tracker.model(last.record.step, run.config.width, lambda folder: export_model(last.folder.name, folder))
+            tracker.model(last.record.step, run.config.width, partial(_export, last))
     best = run.checkpoints.best(last.record.step)
     record = last.record
     return Trained(
@@ -58,5 +63,11 @@ def pretrain(job: Job) -> Trained:
         tracker.run_id,
         record.valid,
         last.folder.name,
-        best and best.folder.name,
+        best.folder.name if best else None,
     )
+
+
+def _export(checkpoint: Checkpoint, folder: Path) -> None:
+    from xlm_platform.train.pretrained import export_model  # The driver needs torch for this alone.
+
+    export_model(checkpoint.folder, folder)

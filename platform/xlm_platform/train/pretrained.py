@@ -20,16 +20,16 @@ Opened = tuple[MaskedLM, UnigramTokenizer, Record | None]
 
 
 def load_model(name: str | Path) -> Pretrained:
-    model, tokenizer, _ = _open(str(name))
+    model, tokenizer, _ = _open(name)
     return Pretrained(model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer)
 
 
-def export_model(name: str | Path, folder: Path, overwrite: bool = False) -> None:
+def export_model(name: str | Path | Location, folder: Path, overwrite: bool = False) -> None:
     if folder.exists() and not (folder.is_dir() and (overwrite or not any(folder.iterdir()))):
         raise UserError(
             f"{folder} is not an empty folder. Choose another, or replace the model in it with --overwrite."
         )
-    model, tokenizer, record = _open(str(name))
+    model, tokenizer, record = _open(name)
     try:
         save_folder(model, tokenizer, folder)
     except OSError as error:
@@ -37,8 +37,8 @@ def export_model(name: str | Path, folder: Path, overwrite: bool = False) -> Non
     (folder / "README.md").write_text(model_card(model.config, record), encoding="utf-8")
 
 
-def _open(name: str) -> Opened:
-    location = Location.of(name)
+def _open(model: str | Path | Location) -> Opened:
+    location, name = model if isinstance(model, Location) else Location.of(model), str(model)
     if location.is_folder():
         if checkpoint := Checkpoint.open(location):
             return _from_checkpoint(checkpoint)

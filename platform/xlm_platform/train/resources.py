@@ -20,10 +20,11 @@ def choose_workers(wanted: Cluster, nodes: Sequence[Mapping[str, float]], batch_
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     cores = [int(node.get("CPU", 0)) for node in nodes]
     if wanted.device == "gpu" or (wanted.device == "auto" and gpus):
-        count = wanted.workers or min(max(1, gpus), batch_size)
+        count = wanted.workers or min(max(1, gpus), batch_size)  # Each needs a row.
         if count > gpus and not can_grow:
             raise UserError(
-                f"The job asks for {count} GPU workers and this machine has {gpus} GPUs. Lower cluster.workers, or set cluster.device=cpu."
+                f"The job asks for {count} GPU workers and this machine has {gpus} GPUs. "
+                "Lower cluster.workers, or set cluster.device=cpu."
             )
         if count > gpus:
             note(f"Waiting for the cluster to grow from {gpus} GPUs to {count}.")

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from xlm_models.config import EncoderConfig
+from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.job import Job
 from xlm_platform.storage import Location
 from xlm_platform.stream.plan import Plan
+from xlm_platform.train import recipe
 from xlm_platform.train.checkpoint import Checkpoints
-from xlm_platform.train.recipe import phase_from
 
 RECORD = "run.json"
 
@@ -39,8 +39,12 @@ _FREE_KEYS = {"data.text", "data.languages", "model.size"} | {
 
 @dataclass(frozen=True)
 class RunRecord:
+    """It holds what the recipe decided, so that a run goes on unchanged when a later release has other defaults."""
+
     settings: dict[str, Any]
     corpus_digest: str
+    config: EncoderConfig
+    optimizer: OptimizerConfig
     plan: Plan
     mlflow_run_id: str
 
@@ -49,17 +53,19 @@ class RunRecord:
 class Run:
     job: Job
     corpus: Corpus
+    config: EncoderConfig
+    optimizer: OptimizerConfig
     plan: Plan
 
     @classmethod
     def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None) -> "Run":
         """A stored plan stays as it is. More steps become a phase after it."""
         if stored is None:
-            return cls(job, corpus, Plan(job.train.seed, job.train.seq_len, [phase_from(0, job, corpus)]))
+            config = recipe.encoder_config(job, corpus.vocabulary.size)
+            return cls(job, corpus, config, recipe.optimizer_config(job), recipe.first_plan(job, corpus))
         if stored.corpus_digest != corpus.digest:
             raise _refusal(job, ["data.text or data.languages (the text is not the same)"])
-        later = [phase_from(stored.plan.end, job, corpus)] if job.train.steps > stored.plan.end else []
-        return cls(job, corpus, replace(stored.plan, phases=[*stored.plan.phases, *later]))
+        return cls(job, corpus, stored.config, stored.optimizer, recipe.extended(stored.plan, job))
 
     @property
     def folder(self) -> Location:
@@ -73,14 +79,13 @@ class Run:
     def checkpoints(self) -> Checkpoints:
         return Checkpoints.of(self.folder)
 
-    @property
-    def config(self) -> EncoderConfig:
-        return self.job.encoder(self.corpus.vocabulary.size)
+    def record(self, mlflow_run_id: str) -> RunRecord:
+        return RunRecord(
+            _fixed_settings(self.job), self.corpus.digest, self.config, self.optimizer, self.plan, mlflow_run_id
+        )
 
     def store(self, mlflow_run_id: str) -> None:
-        (self.folder / RECORD).write_record(
-            RunRecord(_fixed_settings(self.job), self.corpus.digest, self.plan, mlflow_run_id)
-        )
+        (self.folder / RECORD).write_record(self.record(mlflow_run_id))
 
 
 def run_folder(job: Job) -> Location:

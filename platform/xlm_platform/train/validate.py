@@ -5,19 +5,13 @@ import torch
 import xxhash
 
 from xlm_models import hardware
+from xlm_models.heads import MaskedLM
 from xlm_models.objectives import IGNORED, Batch, mask_tokens
-from xlm_models.step import Step, sum_over_ranks
-from xlm_models.tokenizers import SpecialIds
+from xlm_models.step import sum_over_ranks
+from xlm_models.unigram import unigram_p
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, read_counts
 from xlm_platform.train.events import Score
-
-
-def unigram_log_p(counts: np.ndarray, ids: SpecialIds) -> np.ndarray:
-    """log p of each id as a target, with Witten-Bell smoothing, which stays sharp for a small language."""
-    counts = np.where(np.arange(len(counts)) == ids.eos, 0, counts)
-    seen = np.count_nonzero(counts)
-    return np.log((counts + seen / len(counts)) / (counts.sum() + seen))
 
 
 def masked_held_out(cache: Cache, corpus: Corpus, code: str, seq_len: int, most_tokens: int) -> Batch[np.ndarray]:
@@ -42,20 +36,20 @@ class Validation:
         for language, batch in zip(corpus.languages.values(), batches, strict=True):
             labels = batch.labels[batch.labels != IGNORED]
             counts = read_counts(cache, language.counts_path, corpus.vocabulary.size)
-            self.unigram.append(-float(unigram_log_p(counts, corpus.vocabulary.ids)[labels].sum()))
+            self.unigram.append(-float(np.log(unigram_p(counts, corpus.vocabulary.ids)[labels]).sum()))
             self.targets.append(len(labels))
         owners = np.repeat(np.arange(len(batches)), [len(batch.tokens) for batch in batches])
         self.owners = torch.tensor(owners[rank::ranks])
         self.rows = Batch(*(torch.tensor(np.concatenate(parts)[rank::ranks]) for parts in zip(*batches, strict=True)))
 
     @torch.no_grad()
-    def __call__(self, step: Step) -> dict[str, Score]:
+    def __call__(self, model: MaskedLM, micro_batch: int, precision: hardware.Precision) -> dict[str, Score]:
         """A language with no held-out target has no score."""
-        model, device = step.model.eval(), step.model.device
+        device = model.eval().device
         sums = torch.zeros(len(self.codes), 2, dtype=torch.float64, device=device)
-        with torch.compiler.set_stance("force_eager"), hardware.autocast(device, step.precision):
-            for start in range(0, len(self.owners), step.micro_batch):
-                rows = slice(start, start + step.micro_batch)
+        with torch.compiler.set_stance("force_eager"), hardware.autocast(device, precision):
+            for start in range(0, len(self.owners), micro_batch):
+                rows = slice(start, start + micro_batch)
                 batch = Batch(*(part[rows].to(device) for part in self.rows))
                 owners = self.owners[rows].to(device).repeat_interleave((batch.labels != IGNORED).sum(1))
                 losses, hits = model.score(batch, batch.tokens != self.pad)

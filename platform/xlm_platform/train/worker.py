@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -13,13 +14,14 @@ from torch import Tensor
 from xlm_models.hardware import Execution
 from xlm_models.heads import MaskedLM
 from xlm_models.objectives import Batch
-from xlm_models.optim import OptimizerConfig
 from xlm_models.step import Step
-from xlm_platform.job import Train
+from xlm_models.unigram import start_at_languages, start_at_unigram, unigram_p
+from xlm_platform.corpus.manifest import read_counts
 from xlm_platform.stream.batches import Stream
 from xlm_platform.train.checkpoint import VOCABULARY, Checkpoint, Record
 from xlm_platform.train.events import Event, Notice, Score
 from xlm_platform.train.loop import Intervals, train_loop
+from xlm_platform.train.recipe import initialisation
 from xlm_platform.train.run import Run
 from xlm_platform.train.tensors import MODEL, OPTIMIZER, read_model, read_tensors, tensor_files
 from xlm_platform.train.validate import Validation
@@ -39,15 +41,14 @@ def work(
     start = resume.record.step if resume else 0
     with ThreadPoolExecutor(1) as thread:
         batches = _prefetch(thread, source(Stream(run.cache, run.corpus, plan, rank, ranks), start), device)
-        model = read_model(resume) if resume else MaskedLM.initialised(run.config, plan.seed)
-        rows = -(-settings.batch_size // ranks)
-        step = _make_step(model.to(device), settings, rows)
+        model = read_model(resume) if resume else new_model(run)
+        step = make_step(run, model.to(device), ranks)
         if resume:
             step.load_state_dict(read_tensors(resume, OPTIMIZER))
-        passes = -(-rows // step.micro_batch)
+        doing = f"Resuming at step {start:,}" if resume else "Training"
         yield Notice(
-            f"{f'Resuming at step {start:,}' if resume else 'Training'}: {run.config.parameters / 1e6:,.1f}M parameters, "
-            f"{ranks} × {device.type} in {step.precision}, each {passes} × {-(-rows // passes)} rows a step"
+            f"{doing}: {run.config.parameters / 1e6:,.1f}M parameters "
+            f"on {ranks} × {device.type}, in {step.precision}, up to {step.micro_batch} rows a pass"
         )
 
         def save(done: int, scores: dict[str, Score], rate: float) -> str:
@@ -64,13 +65,30 @@ def work(
         validation = Validation(run.cache, run.corpus, plan.seq_len, settings.valid_tokens, rank, ranks)
         every = Intervals(settings.log_every, settings.valid_every, settings.checkpoint_every)
         best_loss = best.record.valid_loss if (best := checkpoints.best(start)) else math.inf
-        yield from train_loop(step, batches, plan, every, validation, save, start, best_loss, rank)
+        validate = partial(validation, model, step.micro_batch, step.precision)
+        yield from train_loop(step, batches, plan, every, validate, save, start, best_loss, rank)
 
 
-def _make_step(model: MaskedLM, settings: Train, rows: int) -> Step:
-    optimizer = OptimizerConfig(weight_decay=settings.weight_decay, clip_norm=settings.clip_norm)
-    execution = Execution(settings.micro_batch, settings.precision, settings.compile, settings.activation_checkpointing)
-    return Step(model, optimizer, execution, rows, settings.seq_len)
+def new_model(run: Run) -> MaskedLM:
+    model, kind = MaskedLM.initialised(run.config, run.plan.seed), initialisation(run.job)
+    if kind == "normal":
+        return model
+    vocabulary, shares = run.corpus.vocabulary, run.plan.phases[0].shares
+    counts = (read_counts(run.cache, run.corpus.languages[code].counts_path, vocabulary.size) for code in shares)
+    p = torch.stack([torch.tensor(unigram_p(own, vocabulary.ids), dtype=torch.float32) for own in counts])
+    if kind == "unigram":
+        start_at_unigram(model, p, torch.tensor(list(shares.values())))
+    else:
+        start_at_languages(model, p, torch.tensor(list(shares.values())), vocabulary.ids, run.plan.seed + 1)
+    return model
+
+
+def make_step(run: Run, model: MaskedLM, ranks: int = 1) -> Step:
+    train, plan = run.job.train, run.plan
+    execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
+    return Step(
+        model, run.optimizer, execution, -(-max(plan.batch_sizes) // ranks), plan.seq_len, plan.highest_mask_rate
+    )
 
 
 def _prefetch(

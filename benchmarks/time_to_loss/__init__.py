@@ -1,0 +1,1 @@
+"""Held-out loss against wall-clock time, for our recipes and for transformers' ModernBERT."""

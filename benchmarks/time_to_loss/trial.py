@@ -1,0 +1,129 @@
+"""Train one contender for a fixed time, with a learning rate that follows the clock and ends at the budget."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from transformers import ModernBertConfig, ModernBertForMaskedLM
+
+from xlm_models.heads import MaskedLM
+from xlm_models.huggingface.config import from_hf_config, to_hf_config
+from xlm_models.huggingface.weights import from_hf_weights
+from xlm_models.objectives import IGNORED, Batch
+from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.job import Job
+from xlm_platform.jobfile import load_job
+from xlm_platform.stream.batches import Stream
+from xlm_platform.train import recipe
+from xlm_platform.train.events import mean_of
+from xlm_platform.train.run import Run
+from xlm_platform.train.validate import Validation
+from xlm_platform.train.worker import make_step, new_model
+
+PEER = "ModernBERT"
+_CALIBRATION_STEPS = 6
+
+Update = Callable[[Batch[Tensor], float, int], object]
+
+
+@dataclass(frozen=True)
+class Trial:
+    contender: str  # A recipe of ours, or PEER.
+    seconds: float
+    overrides: Sequence[str] = ()
+    lr_factor: float = 1.0  # On the default rate.
+    label: str = ""
+    looks: int = 1  # Validations along the way, off the clock.
+
+
+def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> dict[str, object]:
+    torch.set_num_threads(threads)
+    # The peer gets the shape of our modern schedule, and the masking rate of ModernBERT's paper.
+    own = ["recipe=modern", "train.mask_rate=0.3"] if trial.contender == PEER else [f"recipe={trial.contender}"]
+    job = load_job(base, [*own, *trial.overrides])
+    build = _transformers if trial.contender == PEER else _ours
+    steps = max(_CALIBRATION_STEPS, round(trial.seconds / _seconds_a_step(build, job, corpus)))
+    run = Run.planned(load_job(job, [f"train.steps={steps}"]), corpus)
+    validation = Validation(run.cache, corpus, run.plan.seq_len, job.train.valid_tokens)
+    spare = replace(run, plan=recipe.extended(run.plan, load_job(job, [f"train.steps={3 * steps}"])))
+
+    start, curve, tokens = time.perf_counter(), [], 0
+    update, as_ours = build(run)  # On the clock, like reading and masking.
+    for number, batch in enumerate(_batches(spare)):
+        progress = (time.perf_counter() - start) / trial.seconds
+        update(batch, trial.lr_factor * run.plan.phases[0].lr.at(int(progress * steps)), number)
+        tokens += batch.tokens.numel()
+        seconds = time.perf_counter() - start
+        if seconds >= trial.seconds * (len(curve) + 1) / trial.looks:
+            scores = validation(as_ours(), 16, "fp32")
+            curve.append((round(seconds, 1), mean_of(scores)))
+            start = time.perf_counter() - seconds
+            if seconds >= trial.seconds:
+                break
+    return {
+        "loss": mean_of(scores),
+        "unigram_loss": mean_of(scores, "unigram_loss"),
+        "lr": trial.lr_factor * run.plan.peak_lr,
+        "steps": number + 1,
+        "tokens": tokens,
+        "parameters": run.config.parameters,
+        "curve": curve,
+        "languages": {code: score.loss for code, score in scores.items()},
+    }
+
+
+def _batches(run: Run) -> Iterator[Batch[Tensor]]:
+    for batch in Stream(run.cache, run.corpus, run.plan).batches(0):
+        yield Batch(*(torch.tensor(part).long() for part in batch))
+
+
+def _seconds_a_step(build: Callable[[Run], tuple[Update, object]], job: Job, corpus: Corpus) -> float:
+    """A first guess, from which the schedules in steps and the default rate follow."""
+    run = Run.planned(load_job(job, ["train.steps=100"]), corpus)
+    update, seconds = build(run)[0], []
+    for batch in itertools.islice(_batches(run), 0, None, 100 // _CALIBRATION_STEPS):
+        start = time.perf_counter()
+        update(batch, 0.0, 0)
+        seconds.append(time.perf_counter() - start)
+    return sum(seconds[1:]) / len(seconds[1:])
+
+
+def _ours(run: Run) -> tuple[Update, Callable[[], MaskedLM]]:
+    step = make_step(run, new_model(run))
+    return step, lambda: step.model
+
+
+def _transformers(run: Run) -> tuple[Update, Callable[[], MaskedLM]]:
+    """Their model, attention pattern and initialisation at our size, with sparse prediction and fused AdamW.
+
+    The loop is bare, so the peer is spared the Trainer's overhead. Its weights are scored by our validation.
+    """
+    torch.manual_seed(run.plan.seed)
+    theirs = ("layer_types", "local_attention", "rope_parameters")
+    config = ModernBertConfig(
+        **{k: v for k, v in to_hf_config(run.config).items() if k not in theirs}, sparse_prediction=True
+    )
+    model = ModernBertForMaskedLM(config)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": decay}
+        for n, decay in [(2, 0.01), (1, 0)]
+    ]
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6, fused=True)
+
+    def update(batch: Batch[Tensor], lr: float, _: int) -> None:
+        labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
+        model(input_ids=batch.tokens, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in adam.param_groups:
+            group["lr"] = lr
+        adam.step()
+        adam.zero_grad()
+
+    def as_ours() -> MaskedLM:
+        ours = from_hf_config(config.to_dict())
+        return MaskedLM.from_weights(ours, from_hf_weights(ours, model.state_dict()))
+
+    return update, as_ours

@@ -1,0 +1,90 @@
+"""The Ray Train side of a run: its workers, their devices and their process group."""
+
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch
+from ray.train import RunConfig, ScalingConfig, get_context
+from ray.train.backend import Backend
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from torch import distributed
+
+from xlm_models.errors import UserError
+from xlm_platform.stream.datasource import ray_batches
+from xlm_platform.train.checkpoint import Checkpoint
+from xlm_platform.train.resources import Workers
+from xlm_platform.train.run import Run
+from xlm_platform.train.worker import work
+
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)  # The other ranks wait while rank 0 saves.
+_WORKER_VARIABLES = {
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    # Ray Train runs the loop on a thread, where glibc's extra arenas would give large tensors back to the system.
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+def fit(run: Run, resume: Checkpoint | None, workers: Workers, scratch: str, supervisor: Any) -> None:
+    """Train to the end, and `put` rank 0's events and any rank's UserError to the supervisor."""
+
+    def on_each_rank() -> None:
+        rank, device = get_context().get_world_rank(), get_device()
+        torch.set_num_threads(max(1, int(workers.cpus)))
+        try:
+            with _process_group(rank, workers.count, device):
+                for event in work(run, resume, device, rank, workers.count, ray_batches):
+                    if rank == 0:
+                        ray.get(supervisor.put.remote(event))
+        except UserError as error:
+            ray.get(supervisor.put.remote(error))
+            raise
+
+    resources = {"CPU": workers.cpus, "GPU": int(workers.gpu)}
+    TorchTrainer(
+        on_each_rank,
+        torch_config=_NoProcessGroup(),
+        scaling_config=ScalingConfig(num_workers=workers.count, use_gpu=workers.gpu, resources_per_worker=resources),
+        # Under a new name each time, because Ray Train would resume its own state whatever had changed.
+        run_config=RunConfig(
+            name=uuid.uuid4().hex, storage_path=scratch, worker_runtime_env={"env_vars": _WORKER_VARIABLES}
+        ),
+    ).fit()
+
+
+class _SharedDevices(Backend):
+    share_cuda_visible_devices = True
+
+
+class _NoProcessGroup(TorchConfig):
+    """Ray's own process group has a store that listens on every interface, with no token. We make ours instead."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedDevices
+
+
+@contextmanager
+def _process_group(rank: int, ranks: int, device: torch.device) -> Iterator[None]:
+    """Its store listens only on the address that Ray uses, which is loopback for an embedded Ray."""
+    if ranks == 1:
+        yield
+        return
+    address, listener = None, None
+    if rank == 0:
+        host = ray.util.get_node_ip_address()
+        server = socket.create_server(
+            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=ranks
+        )
+        address, listener = server.getsockname()[:2], server.detach()
+    host, port = broadcast_from_rank_zero(address)
+    store = distributed.TCPStore(host, port, ranks, rank == 0, _COLLECTIVE_TIMEOUT, master_listen_fd=listener)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_COLLECTIVE_TIMEOUT)
+    yield
+    distributed.destroy_process_group()

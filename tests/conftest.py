@@ -1,0 +1,51 @@
+"""Fixtures. They import late, because tests/gpu must run where only torch and transformers are installed."""
+
+import os
+import socket
+
+import pytest
+
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+
+SCRIPTS = ("en", "ru", "el", "ar", "fa", "he", "hi", "ml", "th", "ko", "ja", "zh_Hans", "vi", "ka")
+
+
+@pytest.fixture(scope="session")
+def django_corpus(tmp_path_factory):
+    """Real text in 98 languages."""
+    from xlm_platform.demo import write_demo
+
+    return write_demo(tmp_path_factory.mktemp("demo")).parent / "corpus"
+
+
+@pytest.fixture(scope="session")
+def real_lines(django_corpus):
+    """Lines in 12 scripts."""
+    files = {code: (django_corpus / f"{code}.txt").read_text(encoding="utf-8") for code in SCRIPTS}
+    return {code: [line for line in text.split("\n") if line] for code, text in files.items()}
+
+
+@pytest.fixture(scope="session")
+def tokenizer(real_lines):
+    from xlm_models.tokenizers.learn_unigram import count_characters, learn_unigram
+
+    characters = {code: count_characters(lines) for code, lines in real_lines.items()}
+    return learn_unigram([line for lines in real_lines.values() for line in lines], characters, 5000)
+
+
+@pytest.fixture(scope="session")
+def small_job(django_corpus, tmp_path_factory):
+    """Makes jobs that take a second, on three languages, all on one storage so that they share prepared data."""
+    from xlm_platform.jobfile import load_job
+
+    settings = {
+        "storage": str(tmp_path_factory.mktemp("storage")),
+        "data": {"text": str(django_corpus), "languages": ["en", "ru", "sw"]},
+        "vocab": {"size": 600},
+        "model": {"layers": 2, "width": 32, "heads": 2},
+        "train": {"steps": 12, "batch_size": 8, "seq_len": 32, "log_every": 1, "valid_every": 4, "checkpoint_every": 4},
+    }
+    return lambda name, *overrides: load_job(settings | {"name": name}, overrides)

@@ -1,0 +1,186 @@
+"""The `xlm` command in processes of its own, with the Ray and MLflow that it starts itself."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from xlm_platform.storage import Location
+from xlm_platform.train.checkpoint import Checkpoints
+
+
+class Shell:
+    """A user's folder. Proxy variables point at a socket that only listens, and every process carries a mark."""
+
+    def __init__(self, folder, job):
+        self.folder, self.storage, self.mark = folder, job.storage, uuid.uuid4().hex
+        self.proxy = socket.create_server(("127.0.0.1", 0))
+        long_temp = folder / ("t" * 90)
+        long_temp.mkdir()
+        plain = {
+            k: v
+            for k, v in os.environ.items()
+            if not k.upper().startswith(("RAY_", "MLFLOW_", "GLOO_", "PYTEST_", "NO_PROXY"))
+        }
+        plain.pop("CI", None)  # MLflow is quiet under CI by itself.
+        proxies = dict.fromkeys(["http_proxy", "https_proxy"], f"http://127.0.0.1:{self.proxy.getsockname()[1]}")
+        self.env = (
+            plain | proxies | {"no_proxy": "127.0.0.1,localhost", "TMPDIR": str(long_temp), "XLM_TEST_MARK": self.mark}
+        )
+        (folder / "job.yaml").write_text(job.model_dump_json(exclude_unset=True))
+
+    def start(self, *arguments):
+        command = [sys.executable, "-m", "xlm_platform", *arguments]
+        return subprocess.Popen(
+            command, cwd=self.folder, env=self.env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
+
+    def run(self, *arguments, status=0):
+        process = self.start(*arguments)
+        out, err = process.communicate(timeout=400)
+        assert process.returncode == status, err
+        return out, err
+
+    def processes(self):
+        found = psutil.process_iter(["environ", "status"])
+        return [
+            p
+            for p in found
+            if (p.info["environ"] or {}).get("XLM_TEST_MARK") == self.mark and p.info["status"] != "zombie"
+        ]
+
+    def listening(self, root):
+        addresses = set()
+        for process in root.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                addresses |= {
+                    c.laddr.ip.removeprefix("::ffff:") for c in process.net_connections() if c.status == "LISTEN"
+                }
+        return addresses
+
+    def assert_quiet(self):
+        self.proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            self.proxy.accept()
+
+
+def wait_for(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def stop(process, how, seconds):
+    """Signal the command alone, and see that all which it started ends too."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(how)
+    process.wait(60)
+    wait_for(lambda: not [p for p in family if alive(p)], seconds)
+    return process.communicate()[1]
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.fixture
+def shell(tmp_path, small_job):
+    settings = ["train.steps=400", "train.checkpoint_every=50", "train.valid_every=100", "train.log_every=10"]
+    shell = Shell(tmp_path, small_job("unused", *settings, "cluster.workers=2"))
+    yield shell
+    for process in shell.processes():
+        process.kill()
+    shell.proxy.close()
+
+
+def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell):
+    out, err = shell.run("train", "job.yaml", "name=undisturbed", "--json")
+    whole = json.loads(out)
+    assert whole["step"] == 400
+    assert whole["valid"].keys() == {"en", "ru", "sw"}
+    assert "tokens/s" in err
+    assert "INFO" not in err
+    assert not shell.processes()
+
+    checkpoints = Checkpoints.of(Location.of(shell.storage) / "killed")
+    for how, step, seconds in [(signal.SIGKILL, 50, 90), (signal.SIGINT, 150, 2)]:
+        process = shell.start("train", "job.yaml", "name=killed")
+        wait_for(
+            lambda p=process, s=step: (
+                p.poll() is not None or (checkpoints.root / f"step-{s:09d}/checkpoint.json").exists()
+            )
+        )
+        assert shell.listening(psutil.Process(process.pid)) == {"127.0.0.1"}
+        assert "Traceback" not in stop(process, how, seconds)
+        assert checkpoints.listed()[-1].record.step < 400
+    resumed = json.loads(shell.run("train", "job.yaml", "name=killed", "--json")[0])
+
+    files = [Checkpoints.of(Location.of(result["run"])).listed()[-1].record.files for result in (whole, resumed)]
+    assert files[0] == files[1]
+    steps = [
+        m.step
+        for m in MlflowClient(f"sqlite:///{shell.storage}/mlflow.db").get_metric_history(
+            resumed["mlflow_run_id"], "train/loss"
+        )
+    ]
+    assert len(steps) == len(set(steps))
+    assert sorted(path.name for path in shell.folder.iterdir()) == ["job.yaml", "t" * 90]
+    shell.assert_quiet()
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = shell.start("ui", "job.yaml", "--port", str(port))
+    assert server.stdout.readline() == f"MLflow is at http://127.0.0.1:{port}\n"
+    address = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={resumed['mlflow_run_id']}"
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as response:
+        assert json.load(response)["run"]["info"]["status"] == "FINISHED"
+    assert shell.listening(psutil.Process(server.pid)) == {"127.0.0.1"}
+    stop(server, signal.SIGTERM, 2)
+    shell.assert_quiet()
+
+
+def test_the_demo(shell):
+    small = ["data.languages=[en,ru]", "vocab.size=1000", "train.steps=5"]
+    out, _ = shell.run("demo", *small)
+    assert len(list((shell.folder / "xlm-demo" / "corpus").iterdir())) >= 98
+    assert all(part in out for part in ["unigram loss", "<mask>", "guessed", f"xlm ui {shell.folder}/xlm-demo/runs"])
+
+    out, err = shell.run("plan", "xlm-demo/job.yaml", *small, "data.alpha=0.5", "--json")
+    assert "Ray" not in err
+    en, ru = json.loads(out)["languages"].values()
+    assert en["share"] / ru["share"] == pytest.approx((en["tokens"] / ru["tokens"]) ** 0.5)
+    assert json.loads(shell.run("prepare", "xlm-demo/job.yaml", *small, "--json")[0])["vocab_size"] == 1000
+    assert len(json.loads(shell.run("embed", "xlm-demo/runs/demo", "one", "два", "--json")[0])) == 2
+    assert len(json.loads(shell.run("fill-mask", "xlm-demo/runs/demo", "a <mask>", "--top", "3", "--json")[0])[0]) == 3
+    shell.assert_quiet()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "nothing.yaml"], "Cannot read the job file"),
+        (["train", "job.yaml", "train.step=1"], "Did you mean train.steps?"),
+        (["train", "job.yaml", "data.text=[nowhere]"], "does not exist"),
+        (["prepare", "job.yaml", "storage=job.yaml/runs"], "Cannot write to"),
+        (["export", "./nothing", "out"], "There is no folder"),
+        (["init"], "exists already"),
+        (["ui", "nothing"], "no MLflow database"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(shell, arguments, message):
+    out, err = shell.run(*arguments, status=2)
+    assert message in err
+    assert (out, err.count("\n")) == ("", 1)

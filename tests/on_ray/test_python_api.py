@@ -1,0 +1,120 @@
+"""The Python functions, on a real Ray and a real MLflow."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import transformers
+from mlflow import MlflowClient
+from torch.testing import assert_close
+
+from tests.corpus.helpers import prepared
+from tests.train.helpers import final_weights, launch, losses
+from xlm_platform import api
+from xlm_platform.storage import Location
+from xlm_platform.stream import datasource
+from xlm_platform.stream.batches import Stream
+from xlm_platform.train.checkpoint import Checkpoints
+from xlm_platform.train.run import Run
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def test_preparing_on_ray_equals_preparing_here(small_job, tmp_path, django_corpus):
+    result = api.prepare(small_job("unused", f"storage={tmp_path}"))
+    assert result.digest == prepared(small_job("unused"))[1].digest
+    text, language = (django_corpus / "sw.txt").read_text(encoding="utf-8"), result.languages["sw"]
+    assert language.documents == text.count("\n\n") + 1
+    assert language.lines + language.dropped_lines == len([line for line in text.split("\n") if line])
+
+
+def test_a_bad_file_met_by_a_task_is_a_plain_error(tmp_path):
+    (tmp_path / "fr.txt").write_bytes(b"caf\xe9")
+    with pytest.raises(api.UserError, match=r"^\S+fr\.txt, line 1, is not UTF-8"):
+        api.prepare({"storage": str(tmp_path / "runs"), "data": {"text": str(tmp_path)}})
+
+
+def test_ray_data_delivers_the_stream_in_order(small_job, monkeypatch):
+    monkeypatch.setattr(datasource, "SPANS_PER_DATASET", 2)
+    job = small_job("unused", "train.steps=1100", "train.batch_size=5")
+    cache, corpus = prepared(job)
+    stream = Stream(cache, corpus, Run.planned(job, corpus).plan, rank=1, ranks=2)
+    for batch, expected in zip(datasource.ray_batches(stream, 100), stream.batches(100), strict=True):
+        assert all(map(np.array_equal, batch, expected))
+
+
+@pytest.fixture(scope="module")
+def trained(cluster, small_job):
+    """Two workers for 12 steps, then one worker up to 16."""
+    job = small_job("on-ray", "model.dropout=0")
+    first = api.train(job, ["cluster.workers=2", "train.micro_batch=3"])
+    second = api.train(job, ["train.steps=16"])
+    assert (first.step, second.step, first.mlflow_run_id) == (12, 16, second.mlflow_run_id)
+    return second, MlflowClient(f"sqlite:///{job.storage}/mlflow.db")
+
+
+def test_workers_do_not_change_the_losses(trained, small_job):
+    result, client = trained
+    expected = losses(launch(small_job("here", "model.dropout=0"))[1])
+    run, events = launch(small_job("here", "model.dropout=0", "train.steps=16"))
+    expected |= losses(events)
+    history = client.get_metric_history(result.mlflow_run_id, "train/loss")
+    assert [metric.step for metric in history] == list(range(1, 17))
+    assert [metric.value for metric in history] == pytest.approx(list(expected.values()), rel=1e-5)
+    assert_close(
+        final_weights(Checkpoints.of(Location.of(result.run))), final_weights(run.checkpoints), atol=1e-4, rtol=0
+    )
+
+
+def test_mlflow_holds_the_run(trained, small_job):
+    result, client = trained
+    run = client.get_run(result.mlflow_run_id)
+    assert run.info.status == "FINISHED"
+    assert (run.data.params["data.digest"], run.data.params["model.width"]) == (
+        prepared(small_job("x"))[1].digest,
+        "32",
+    )
+    assert {"train/lr", "train/grad_norm", "train/tokens_per_second", "valid/loss"} < run.data.metrics.keys()
+    plan = api.plan(small_job("x"))
+    for code, score in result.valid.items():
+        assert run.data.metrics[f"valid_loss/{code}"] == score.loss
+        assert run.data.metrics[f"valid_token_share/{code}"] == pytest.approx(plan.languages[code].share, abs=0.02)
+    models = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{result.mlflow_run_id}'")
+    references = {model.name: model.tags["uri"] for model in models if model.name != "model"}
+    assert references.keys() == {f"checkpoint-{step}" for step in (4, 8, 12, 16)}
+    assert references["checkpoint-16"] == result.checkpoint
+
+
+def test_the_final_model_is_registered_and_loaded_by_mlflow(trained, tmp_path):
+    result, client = trained
+    experiment = client.get_run(result.mlflow_run_id).info.experiment_id
+    [model] = client.search_logged_models([experiment], "name = 'model' AND tags.step = '16'")
+    script = f"""
+import mlflow, numpy
+mlflow.set_tracking_uri({client.tracking_uri!r})
+mlflow.register_model({model.model_uri!r}, "mine")
+numpy.save("out.npy", mlflow.pyfunc.load_model("models:/mine/1").predict(["Habari", "Привет, мир"]))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "out.npy"), api.load_model(result.run).embed(["Habari", "Привет, мир"]), atol=1e-5
+    )
+
+
+def test_a_finished_run_reports_again_and_logs_nothing_twice(trained, small_job):
+    result, client = trained
+    assert api.train(small_job("on-ray", "model.dropout=0", "train.steps=16")) == result
+    experiment = client.get_run(result.mlflow_run_id).info.experiment_id
+    assert len(client.search_logged_models([experiment], "name = 'model' AND tags.step = '16'")) == 1
+
+
+def test_a_run_its_checkpoint_and_its_export_are_one_model(trained, tmp_path):
+    result, _ = trained
+    folder, text = api.export(result.run, tmp_path / "hf"), "Enter a <mask> value."
+    expected = [guess["token"] for guess in transformers.pipeline("fill-mask", model=str(folder))(text)]
+    for name in (result.run, result.checkpoint, folder):
+        assert [guess.token for guess in api.load_model(name).fill_mask(text)[0]] == expected
+    assert 'language: ["en", "ru", "sw"]' in (folder / "README.md").read_text()
+    with pytest.raises(api.UserError, match="not an empty folder"):
+        api.export(result.run, folder)

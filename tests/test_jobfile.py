@@ -1,0 +1,106 @@
+import pytest
+
+from xlm_models.errors import UserError
+from xlm_platform.jobfile import TEMPLATES, load_job, write_template
+from xlm_platform.storage import without_secrets
+from xlm_platform.train.recipe import encoder_config
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides, encoding="utf-8"):
+        (tmp_path / "my.yaml").write_text(text, encoding=encoding, newline="")
+        return load_job(tmp_path / "my.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_codes_are_text_and_numbers_are_numbers(load, encoding):
+    job = load(
+        "name: 2027-01-02\r\ndata: {text: é, languages: [no, nan, on, y]}\r\n"
+        "train: {lr: 1e-4, steps: 1e3}\r\nmodel:\r\n",
+        encoding=encoding,
+    )
+    assert (job.name, job.data.languages) == ("2027-01-02", ["no", "nan", "on", "y"])
+    assert (job.train.lr, job.train.steps) == (1e-4, 1000)
+
+
+def test_paths_count_from_where_they_were_written(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.parent)
+    job = load("data: {text: [a, {path: ../b, language: sw}, 's3://c/d']}\ntracking: {uri: 'sqlite:///m.db'}")
+    assert [source.path for source in job.data.text] == [f"{tmp_path}/a", f"{tmp_path.parent}/b", "s3://c/d"]
+    assert (job.name, job.storage, job.tracking.uri) == ("my", f"{tmp_path}/runs", f"sqlite:///{tmp_path}/m.db")
+    assert load("data: {text: a}", "storage=out").storage == f"{tmp_path.parent}/out"
+    assert load_job(job) == job
+
+
+def test_overrides(load):
+    job = load(
+        "data: {text: a}\nmodel: {size: tiny, dropout: 0.2}",
+        "model={width: 256}",
+        "data.languages=no",
+        "train.steps=50",
+    )
+    assert (job.model.shape, job.model.dropout, job.data.languages, job.train.steps) == ((2, 256, 4), 0.2, ["no"], 50)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=5", "Unknown setting train.step. Did you mean train.steps?"),
+        ("steps=5", "Did you mean train.steps?"),
+        ("trian.steps=5", "Did you mean train?"),
+        ("train.steps=0", "train.steps is 0, but should be greater than 0."),
+        ("train.steps=true", "should be a number"),
+        ("train.steps=1.5", "train.steps is 1.5"),
+        ("train.lr=.nan", "train.lr is nan"),
+        ("data.alpha=3", "less than or equal to 1"),
+        ("data.text=", "data.text is None"),
+        ("model=base", "model should hold settings, such as model.size"),
+        ("model.size=huge", "one of tiny, mini, small, base, large, xl"),
+        ("model.heads=7", "768 cannot be split into 7 heads"),
+        ("cluster.workers=300", "less than one row for each"),
+        ("train.warmup_steps=200000", "more than train.steps"),
+        ("name=../x", "names the run's folder"),
+        ("name=prepared", "taken"),
+        ("train.steps", "Write key=value"),
+        ("data.languages=[en", "not valid YAML"),
+    ],
+)
+def test_a_mistake_gets_one_line(load, override, message):
+    with pytest.raises(UserError) as caught:
+        load("data: {text: a}", override)
+    assert message in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no settings"),
+        ("name: x", "data.text is required"),
+        ("a: 1\na: 2", "line 2: found duplicate key"),
+        ("data:\n\ttext: a", "line 2"),
+    ],
+)
+def test_a_broken_file(load, text, message):
+    with pytest.raises(UserError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize("template", sorted(path.stem for path in TEMPLATES.glob("*.yaml")))
+def test_templates_load_and_never_overwrite(template, tmp_path):
+    write_template(template, tmp_path / "job.yaml")
+    assert load_job(tmp_path / "job.yaml").name != "job"
+    with pytest.raises(UserError, match="exists already"):
+        write_template(template, tmp_path / "job.yaml")
+
+
+def test_base_has_the_published_size():
+    # transformers counts 278,295,186, with two unused positions and a token type.
+    assert encoder_config(load_job(TEMPLATES / "xlm-r-base.yaml"), 250_002).parameters == 278_295_186 - 3 * 768
+
+
+def test_passwords_are_dropped_from_uris():
+    assert without_secrets("at postgresql://me:pw@host/db and s3://b/a@b") == "at postgresql://host/db and s3://b/a@b"

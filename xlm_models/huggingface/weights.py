@@ -1,0 +1,76 @@
+"""Our weights under transformers' names, in both directions."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from xlm_models.config import EncoderConfig, Layout
+from xlm_models.errors import UserError
+from xlm_models.heads import MaskedLM
+from xlm_models.huggingface.config import FIRST_POSITION
+
+_POSITIONS = "encoder.embeddings.positions"
+_TOKEN_TYPES = "roberta.embeddings.token_type_embeddings.weight"
+
+# Replacements that turn one of our names into theirs, applied in order. {} stands for query, key and value.
+_ROBERTA = [
+    (r"^head\.norm", "lm_head.layer_norm"),
+    (r"^head", "lm_head"),
+    (r"^encoder\.embeddings\.tokens", "roberta.embeddings.word_embeddings.weight"),
+    (r"^encoder\.embeddings\.positions", "roberta.embeddings.position_embeddings.weight"),
+    (r"^encoder\.embeddings\.norm", "roberta.embeddings.LayerNorm"),
+    (r"^encoder\.final_norm", "roberta.encoder.LayerNorm"),
+    (r"^encoder\.blocks", "roberta.encoder.layer"),
+    (r"attention\.qkv", "attention.self.{}"),
+    (r"attention\.out", "attention.output.dense"),
+    (r"ffn\.up", "intermediate.dense"),
+    (r"ffn\.down", "output.dense"),
+]
+_RENAMES: dict[Layout, list[tuple[str, str]]] = {
+    "xlm-r": [*_ROBERTA, ("attention_norm", "attention.output.LayerNorm"), ("ffn_norm", "output.LayerNorm")],
+    "xlm-r-xl": [*_ROBERTA, ("attention_norm", "attention.self_attn_layer_norm"), ("ffn_norm", "LayerNorm")],
+    "modern": [
+        (r"^head\.bias", "decoder.bias"),
+        (r"^encoder\.embeddings\.tokens", "model.embeddings.tok_embeddings.weight"),
+        (r"^encoder\.blocks", "model.layers"),
+        (r"^encoder", "model"),
+        (r"attention\.qkv", "attn.Wqkv"),
+        (r"attention\.out", "attn.Wo"),
+        (r"attention_norm", "attn_norm"),
+        (r"ffn\.up", "mlp.Wi"),
+        (r"ffn\.down", "mlp.Wo"),
+        (r"ffn_norm", "mlp_norm"),
+    ],
+}
+
+
+def _their_names(name: str, layout: Layout) -> list[str]:
+    for pattern, replacement in _RENAMES[layout]:
+        name = re.sub(pattern, replacement, name)
+    return [name.format(part) for part in ("query", "key", "value")] if "{}" in name else [name]
+
+
+def to_hf_weights(config: EncoderConfig, ours: dict[str, Tensor]) -> dict[str, Tensor]:
+    theirs = {}
+    if (positions := ours.get(_POSITIONS)) is not None:
+        ours = ours | {_POSITIONS: torch.cat([positions.new_zeros(FIRST_POSITION, config.width), positions])}
+        theirs[_TOKEN_TYPES] = positions.new_zeros(1, config.width)
+    for name, tensor in ours.items():
+        names = _their_names(name, config.layout)
+        theirs |= zip(names, [part.clone() for part in tensor.chunk(3)] if len(names) > 1 else [tensor], strict=True)
+    return theirs
+
+
+def from_hf_weights(config: EncoderConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    with torch.device("meta"):
+        wanted = {name: _their_names(name, config.layout) for name in MaskedLM(config).state_dict()}
+    if missing := [name for names in wanted.values() for name in names if name not in theirs]:
+        raise UserError(f"This model lacks {missing[0]}. Use one that was saved with its masked-language-model head.")
+    ours = {
+        name: (torch.cat([theirs[part] for part in names]) if len(names) > 1 else theirs[names[0]]).float()
+        for name, names in wanted.items()
+    }
+    if _POSITIONS in ours:  # Every token has type 0, so that row is a constant that the positions can carry.
+        ours[_POSITIONS] = ours[_POSITIONS][FIRST_POSITION:] + theirs[_TOKEN_TYPES][0]
+    return ours

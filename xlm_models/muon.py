@@ -1,0 +1,52 @@
+"""Muon (Jordan et al., 2024): momentum, orthogonalised, for the hidden matrices."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+ADAM_RMS = 0.2  # An update gets the size of a typical AdamW update (Liu et al., 2025), so both take one rate.
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """U Vᵀ of each U Σ Vᵀ in [count, rows, columns], roughly: the singular values end near 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+class Muon:
+    """Unlike torch.optim.Muon, it batches matrices of one shape, uses fp32 on a CPU, and skips with no sync."""
+
+    def __init__(self, matrices: Mapping[str, Tensor], beta: float, weight_decay: float) -> None:
+        self.matrices, self.beta, self.weight_decay = matrices, beta, weight_decay
+        self.momentum = {name: torch.zeros_like(matrix) for name, matrix in matrices.items()}
+        self.by_shape: dict[torch.Size, list[str]] = defaultdict(list)
+        for name, matrix in matrices.items():
+            self.by_shape[matrix.shape].append(name)
+
+    @torch.no_grad()
+    def step(self, lr: float, grad_scale: Tensor, skipped: Tensor) -> None:
+        applied = (~skipped).float()
+        for shape, names in self.by_shape.items():
+            directions = []
+            for name in names:
+                grad, momentum = self.matrices[name].grad, self.momentum[name]
+                assert grad is not None
+                grad = torch.where(skipped, 0, grad / grad_scale)
+                momentum.lerp_(grad, (1 - self.beta) * applied)
+                directions.append(grad.lerp_(momentum, self.beta))  # Nesterov.
+            for name, update in zip(names, orthogonalise(torch.stack(directions)), strict=True):
+                matrix = self.matrices[name]
+                matrix.mul_(1 - lr * self.weight_decay * applied)
+                matrix.addcmul_(update, applied, value=-lr * ADAM_RMS * max(shape) ** 0.5)
+                matrix.grad = None
