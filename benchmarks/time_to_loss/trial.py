@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,7 +24,7 @@ from xlm_platform.train.validate import Validation
 from xlm_platform.train.worker import make_step, new_model
 
 PEER = "ModernBERT"
-_CALIBRATION_STEPS = 6
+_CALIBRATION_STEPS = 3
 
 Update = Callable[[Batch[Tensor], float, int], object]
 
@@ -33,13 +33,25 @@ Update = Callable[[Batch[Tensor], float, int], object]
 class Trial:
     contender: str  # A recipe of ours, or PEER.
     seconds: float
-    overrides: Sequence[str] = ()
+    overrides: tuple[str, ...] = ()
     lr_factor: float = 1.0  # On the default rate.
-    label: str = ""
     looks: int = 1  # Validations along the way, off the clock.
 
 
-def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> dict[str, object]:
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    loss: float
+    unigram_loss: float
+    lr: float
+    steps: int
+    tokens: int
+    parameters: int
+    curve: list[tuple[float, float]]
+    languages: dict[str, float]
+
+
+def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> Result:
     torch.set_num_threads(threads)
     # The peer gets the shape of our modern schedule, and the masking rate of ModernBERT's paper.
     own = ["recipe=modern", "train.mask_rate=0.3"] if trial.contender == PEER else [f"recipe={trial.contender}"]
@@ -63,16 +75,17 @@ def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> dict[str
             start = time.perf_counter() - seconds
             if seconds >= trial.seconds:
                 break
-    return {
-        "loss": mean_of(scores),
-        "unigram_loss": mean_of(scores, "unigram_loss"),
-        "lr": trial.lr_factor * run.plan.peak_lr,
-        "steps": number + 1,
-        "tokens": tokens,
-        "parameters": run.config.parameters,
-        "curve": curve,
-        "languages": {code: score.loss for code, score in scores.items()},
-    }
+    return Result(
+        seconds=curve[-1][0],
+        loss=mean_of(scores),
+        unigram_loss=mean_of(scores, "unigram_loss"),
+        lr=trial.lr_factor * run.plan.peak_lr,
+        steps=number + 1,
+        tokens=tokens,
+        parameters=run.config.parameters,
+        curve=curve,
+        languages={code: score.loss for code, score in scores.items()},
+    )
 
 
 def _batches(run: Run) -> Iterator[Batch[Tensor]]:
@@ -84,7 +97,7 @@ def _seconds_a_step(build: Callable[[Run], tuple[Update, object]], job: Job, cor
     """A first guess, from which the schedules in steps and the default rate follow."""
     run = Run.planned(load_job(job, ["train.steps=100"]), corpus)
     update, seconds = build(run)[0], []
-    for batch in itertools.islice(_batches(run), 0, None, 100 // _CALIBRATION_STEPS):
+    for batch in itertools.islice(_batches(run), 0, None, 99 // _CALIBRATION_STEPS):
         start = time.perf_counter()
         update(batch, 0.0, 0)
         seconds.append(time.perf_counter() - start)

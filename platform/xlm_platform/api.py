@@ -61,7 +61,7 @@ def init(template: str = "starter", output: str | Path = "job.yaml") -> Path:
 def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
     """Ingest the text, learn the vocabulary and encode. What is cached is not done again."""
     checked = load_job(job, overrides)
-    cache, corpus = _corpus(checked)
+    cache, corpus = prepared_corpus(checked)
     languages = {
         code: PreparedLanguage(
             own.documents,
@@ -82,7 +82,7 @@ def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
     from xlm_platform.train.run import Run
 
     checked = load_job(job, overrides)
-    return estimate(Run.planned(checked, _corpus(checked)[1]))
+    return estimate(Run.planned(checked, prepared_corpus(checked)[1]))
 
 
 def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
@@ -100,7 +100,7 @@ def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tupl
     job = load_job(write_demo(Path(folder)), overrides)
     note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
     trained = train(job)
-    return trained, list(fill_held_out(load_model(trained.run), *_corpus(job)))
+    return trained, list(fill_held_out(load_model(trained.run), *prepared_corpus(job)))
 
 
 def load_model(model: str | Path) -> Pretrained:
@@ -128,7 +128,8 @@ def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], 
     )
 
 
-def _corpus(job: Job) -> tuple[Cache, Corpus]:
+def prepared_corpus(job: Job) -> tuple[Cache, Corpus]:
+    """The job's token shards, for code that builds on the stream."""
     from xlm_platform.corpus.prepare import prepare_corpus
 
     storage = Location.of(job.storage)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TextIO, TypeVar
 
 import psutil
 
@@ -26,12 +26,22 @@ Result = TypeVar("Result")
 _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 _TOKEN = secrets.token_hex(32)  # Ray reads the token once in a process, so every embedded Ray here has the same one.
 
-# Read when Ray is imported or started, on any cluster.
+# Read when Ray is imported or started.
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working directory, corpus and all.
-    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # Each second, with no dashboard.
+}
+# An embedded Ray shares its cores with training, where each wake-up of an idle process stalls every thread.
+_RESTFUL = {
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_object_manager_timer_freq_ms": "1000",
 }
 
 
@@ -97,6 +107,8 @@ class Runtime:
         file = self._stack.enter_context(path.open("a", buffering=1, encoding="utf-8"))
         console.file = sys.stderr
         self._stack.callback(setattr, console, "file", None)
+        _move_ray_loggers(sys.stderr, file)
+        self._stack.callback(_move_ray_loggers, file, sys.stderr)
         self._stack.enter_context(redirect_stdout(file))
         self._stack.enter_context(redirect_stderr(file))
         return path
@@ -106,8 +118,7 @@ class Runtime:
             raise UserError(
                 "RAY_ADDRESS should be `auto` or the head's HOST:PORT, on a machine that is in the cluster."
             )
-        import ray
-
+        ray = _import_ray()
         self._stack.callback(ray.shutdown)
         try:
             ray.init(address)
@@ -127,9 +138,8 @@ class Runtime:
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
         }
-        self._stack.enter_context(environment(closed))
-        import ray
-
+        self._stack.enter_context(environment(closed | _RESTFUL))
+        ray = _import_ray()
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before the variable was set.
         # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -164,6 +174,22 @@ class Runtime:
             if isinstance(result := pickle.loads(row["result"]), UserError):
                 raise result
             yield result
+
+
+def _move_ray_loggers(source: TextIO, target: TextIO) -> None:
+    """Ray's handlers keep the standard error that they found on import."""
+    for name in [name for name in logging.root.manager.loggerDict if name.partition(".")[0] == "ray"]:
+        for handler in logging.getLogger(name).handlers:
+            if isinstance(handler, logging.StreamHandler) and handler.stream is source:
+                handler.setStream(target)
+
+
+def _import_ray() -> Any:
+    import ray
+
+    # Under `uv run`, Ray would upload the working directory, corpus and all.
+    ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    return ray
 
 
 def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:

@@ -16,11 +16,10 @@ from xlm_platform.train.run import Run
 
 def train_on_ray(run: Run, resume: Checkpoint | None, runtime: Runtime) -> Generator[Event, None, None]:
     """The workers stop when this generator is closed."""
-    runtime.start()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     workers = choose_workers(run.job.cluster, nodes, min(run.plan.batch_sizes), can_grow=not runtime.embedded)
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    supervisor: Any = ray.remote(num_cpus=0, max_concurrency=4, label_selector=here)(Supervisor).remote()
+    supervisor: Any = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=4, label_selector=here).remote()
     try:
         finished = supervisor.fit.remote(run, resume, workers, runtime.scratch)
         while (event := ray.get(supervisor.get.remote())) is not None:

@@ -47,7 +47,8 @@ def pretrain(job: Job) -> Trained:
             if newest and newest.record.step == run.plan.end:
                 note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
             else:
-                from xlm_platform.train.launch import train_on_ray  # Ray loads only if there is work.
+                runtime.start()
+                from xlm_platform.train.launch import train_on_ray  # Ray reads its settings when it is imported.
 
                 with closing(train_on_ray(run, newest, runtime)) as events, closing(shown(events, run.plan)) as seen:
                     for event in seen:
