@@ -60,6 +60,8 @@ def measure(contender: str, shape: Shape, device: torch.device) -> tuple[float, 
     def tick() -> None:
         if device.type == "cuda" and len(ticks) + 1 in (shape.warm_up_steps, shape.warm_up_steps + shape.timed_steps):
             torch.cuda.synchronize()
+        if device.type == "cuda" and not ticks:
+            torch.cuda.reset_peak_memory_stats()  # The first step compiles, and tries micro-batches.
         ticks.append(time.perf_counter())
 
     try:

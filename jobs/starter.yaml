@@ -2,6 +2,7 @@
 # Any key can be set on the command line: xlm train job.yaml train.steps=50
 name: my-encoder        # the run's folder under storage; the same name resumes it
 storage: runs           # prepared data, runs and MLflow's database; paths count from this file
+recipe: xlm-r           # as in the paper; `modern` reaches the same loss many times sooner
 
 data:
   text: corpus          # a folder of <language>.txt files, plain or .xz, .gz, .bz2, .zst

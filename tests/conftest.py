@@ -15,7 +15,7 @@ SCRIPTS = ("en", "ru", "el", "ar", "fa", "he", "hi", "ml", "th", "ko", "ja", "zh
 
 @pytest.fixture(scope="session")
 def django_corpus(tmp_path_factory):
-    """Real text in 98 languages."""
+    """Real text in about 100 languages."""
     from xlm_platform.demo import write_demo
 
     return write_demo(tmp_path_factory.mktemp("demo")).parent / "corpus"

@@ -12,7 +12,7 @@ from benchmarks.time_to_loss.trial import PEER, Result, Trial
 # Each is the modern recipe with one change, and the factors on its default rate to try.
 ABLATIONS = {
     "another seed": ("train.seed=1", [1]),
-    "AdamW for Muon": ("train.optimizer=adamw", [0.25, 0.5]),
+    "AdamW for Muon": ("train.optimizer=adamw", [0.25, 0.5, 1]),
     "no language directions in the embeddings": ("model.init=unigram", [1]),
     "nor an output bias from unigram counts": ("model.init=normal", [1]),
     "no local attention": ("model.local_attention=0", [1]),
@@ -59,6 +59,8 @@ def tune(bench: Bench, seconds: float) -> None:
     table(["peer", "rate: loss, at 16 rows", "8 rows", "32 rows"], peers)
     changes = ([name, f"{loss:.3f}", f"{loss - whole.loss:+.3f}"] for name, loss in zip(ABLATIONS, losses, strict=True))
     table(["change", "loss", "difference"], [["none", f"{whole.loss:.3f}", ""], *changes])
+    longer = [Trial("modern", 4 * seconds), Trial("modern", 4 * seconds, ("train.optimizer=adamw",), 0.5)]
+    table(["Muon, four times as long", "AdamW"], [[f"{result.loss:.3f}" for result in together(bench.run, longer)]])
     print(f"\nUnigram loss {whole.unigram_loss:.3f}")
 
 

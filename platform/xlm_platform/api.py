@@ -6,6 +6,7 @@ input raises `UserError`. Heavy libraries load inside the functions that need th
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from xlm_models.errors import UserError
 from xlm_platform.console import note
-from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.job import Job
 from xlm_platform.jobfile import load_job, write_template
 from xlm_platform.runtime import Runtime
@@ -97,7 +98,8 @@ def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tupl
     """Pretrain a tiny model on Django's translations, and fill some masks in held-out lines."""
     from xlm_platform.demo import fill_held_out, write_demo
 
-    job = load_job(write_demo(Path(folder)), overrides)
+    name = re.sub(r"[^\w.]+", "-", " ".join(["demo", *overrides]))  # Other settings make another run.
+    job = load_job(write_demo(Path(folder)), [f"name={name[:50]}{key_of(name)[:8] if name[50:] else ''}", *overrides])
     note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
     trained = train(job)
     return trained, list(fill_held_out(load_model(trained.run), *prepared_corpus(job)))

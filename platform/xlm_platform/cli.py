@@ -47,7 +47,7 @@ def demo(
     folder: Annotated[Path, typer.Option(help="Where the text, the job file and the run go.")] = Path("xlm-demo"),
     as_json: Json = False,
 ) -> None:
-    """Pretrain a tiny model on built-in text in 98 languages."""
+    """Pretrain a tiny model on built-in text in about 100 languages."""
     trained, filled = api.demo(overrides or (), folder)
     _print(trained, as_json, tables.show_trained)
     if not as_json:

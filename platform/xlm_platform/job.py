@@ -60,7 +60,7 @@ class Data(Section):
 class Vocab(Section):
     size: Annotated[Count, Field(le=1 << 22)] | None = None  # Default: 32,000, or as many as the text can fill.
     alpha: Alpha = 0.3
-    sample_bytes: Annotated[Count, Field(le=2 * 10**9)] | None = None
+    sample_bytes: Annotated[Count, Field(le=15 * 10**8)] | None = None
 
 
 class Model(Section):

@@ -24,7 +24,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
-_TOKEN = secrets.token_hex(32)  # Ray reads the token once in a process, so every embedded Ray here has the same one.
 
 # Read when Ray is imported or started.
 _ALWAYS = {
@@ -88,8 +87,12 @@ class Runtime:
             tempfile.TemporaryDirectory(None, "xlm", parent, ignore_cleanup_errors=True)
         )
         self._stack.enter_context(environment(_ALWAYS))
-        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        import ray
+
+        if ray.is_initialized():
             return
+        # Under `uv run`, Ray would upload the working directory, corpus and all.
+        self._stack.enter_context(_ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         address = os.environ.get("RAY_ADDRESS", "")
         self.embedded = address in ("", "local")
         doing = "Starting Ray" if self.embedded else f"Joining Ray at {without_secrets(address)}"
@@ -118,7 +121,8 @@ class Runtime:
             raise UserError(
                 "RAY_ADDRESS should be `auto` or the head's HOST:PORT, on a machine that is in the cluster."
             )
-        ray = _import_ray()
+        import ray
+
         self._stack.callback(ray.shutdown)
         try:
             ray.init(address)
@@ -133,14 +137,18 @@ class Runtime:
         closed = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
             "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": _TOKEN,
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray would report that reporting is off.
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
         }
         self._stack.enter_context(environment(closed | _RESTFUL))
-        ray = _import_ray()
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before the variable was set.
+        self._stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
+        import ray
+
+        forget_token = ray._raylet.AuthenticationTokenLoader.instance().reset_cache
+        forget_token()  # Ray keeps the first token that a process sees.
+        self._stack.callback(forget_token)
         # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         home = str(Path.home())
@@ -162,12 +170,11 @@ class Runtime:
         self.start()
         import ray.data
 
-        shared = ray.put(items)
-
         def task(batch: dict[str, Any]) -> dict[str, list[bytes]]:
-            return {"result": [pickle.dumps(_or_mistake(function, ray.get(shared)[index])) for index in batch["id"]]}
+            return {"result": [pickle.dumps(_or_mistake(function, pickle.loads(item))) for item in batch["item"]]}
 
-        dataset = ray.data.range(len(items), override_num_blocks=len(items)).map_batches(task, batch_size=None)
+        rows = [{"item": pickle.dumps(item)} for item in items]
+        dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(task, batch_size=None)
         dataset.context.execution_options.preserve_order = True
         dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
         for row in track(dataset.iter_rows(), len(items), description):
@@ -184,12 +191,17 @@ def _move_ray_loggers(source: TextIO, target: TextIO) -> None:
                 handler.setStream(target)
 
 
-def _import_ray() -> Any:
-    import ray
+@contextmanager
+def _ray_constant(name: str, value: bool) -> Iterator[None]:
+    """Ray reads some variables once, on import, which may have happened already."""
+    from ray._private import ray_constants
 
-    # Under `uv run`, Ray would upload the working directory, corpus and all.
-    ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    return ray
+    before = getattr(ray_constants, name)
+    setattr(ray_constants, name, value)
+    try:
+        yield
+    finally:
+        setattr(ray_constants, name, before)
 
 
 def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:

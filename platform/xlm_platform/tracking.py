@@ -22,6 +22,7 @@ from xlm_platform.storage import SQLITE, Location, without_secrets
 
 # MLflow reads these when it is imported, which is why this module imports it late.
 _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_LOGGING_LEVEL": "ERROR"}
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}  # Its own retries hold a call for four minutes.
 _RETRY_SECONDS = 30
 _MODEL_REQUIREMENTS = ("torch", "numpy", "safetensors", "sentencepiece", "protobuf")
 
@@ -40,7 +41,7 @@ class Tracker:
     """An MLflow run, new or reopened, that is closed with the right status when the `with` block ends."""
 
     def __init__(self, uri: str, storage: Location, experiment: str, name: str, run_id: str | None) -> None:
-        for variable, value in _QUIET.items():
+        for variable, value in (_QUIET | _IMPATIENT).items():
             os.environ.setdefault(variable, value)
         from mlflow import MlflowClient, MlflowException
 
@@ -121,10 +122,17 @@ class Tracker:
         while self._waiting and time.monotonic() >= self._retry_at:
             try:
                 self._waiting[0]()
-                self._waiting.popleft()
             except MlflowException as error:
-                note(without_secrets(f"MLflow did not take a record, which will be sent again: {error.message[:200]}"))
-                self._retry_at = time.monotonic() + _RETRY_SECONDS
+                passing = error.get_http_status_code() >= 500  # A refusal would only be repeated.
+                note(
+                    without_secrets(
+                        f"MLflow {'missed a record, to be sent again' if passing else 'refused a record'}: {error.message[:200]}"
+                    )
+                )
+                if passing:
+                    self._retry_at = time.monotonic() + _RETRY_SECONDS
+                    return
+            self._waiting.popleft()
 
     def _find(self, run_id: str) -> Any:
         """None if the run was deleted or is in another store."""

@@ -155,6 +155,7 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
 def test_the_demo(shell):
     small = ["data.languages=[en,ru]", "vocab.size=1000", "train.steps=5"]
     out, _ = shell.run("demo", *small)
+    [run] = (shell.folder / "xlm-demo" / "runs").glob("demo*")
     assert len(list((shell.folder / "xlm-demo" / "corpus").iterdir())) >= 98
     assert all(part in out for part in ["unigram loss", "<mask>", "guessed", f"xlm ui {shell.folder}/xlm-demo/runs"])
 
@@ -163,8 +164,8 @@ def test_the_demo(shell):
     en, ru = json.loads(out)["languages"].values()
     assert en["share"] / ru["share"] == pytest.approx((en["tokens"] / ru["tokens"]) ** 0.5)
     assert json.loads(shell.run("prepare", "xlm-demo/job.yaml", *small, "--json")[0])["vocab_size"] == 1000
-    assert len(json.loads(shell.run("embed", "xlm-demo/runs/demo", "one", "два", "--json")[0])) == 2
-    assert len(json.loads(shell.run("fill-mask", "xlm-demo/runs/demo", "a <mask>", "--top", "3", "--json")[0])[0]) == 3
+    assert len(json.loads(shell.run("embed", run, "one", "два", "--json")[0])) == 2
+    assert len(json.loads(shell.run("fill-mask", run, "a <mask>", "--top", "3", "--json")[0])[0]) == 3
     shell.assert_quiet()
 
 

@@ -102,6 +102,12 @@ def test_other_settings_are_refused_by_name(small_job, change, message):
     assert steps_kept(run) == [4, 8, 12]
 
 
+def test_more_steps_can_be_taken_back_until_they_have_begun(small_job):
+    finished(small_job("typo"))
+    launch(small_job("typo", "train.steps=1400"))
+    assert list(losses(finished(small_job("typo", "train.steps=14"))[1])) == [13, 14]
+
+
 def test_a_run_with_no_checkpoint_yet_may_change(small_job):
     launch(small_job("unborn"))
     assert finished(small_job("unborn", "model.width=16", "train.steps=2"))[0].plan.end == 2

@@ -47,8 +47,8 @@ def estimate(run: Run) -> Estimate:
         tokens=tokens,
         lr=plan.peak_lr,
         flops=tokens * config.flops_per_token(plan.seq_len, mask_rate),
-        cpu_memory_bytes=_memory(run, None),
-        gpu_memory_bytes=_memory(run, REFERENCE_GPU_BYTES),
+        cpu_memory_bytes=memory_bytes(run, run.job.cluster.workers or 1, None),
+        gpu_memory_bytes=memory_bytes(run, run.job.cluster.workers or 1, REFERENCE_GPU_BYTES),
         languages={
             code: LanguagePlan(
                 own.train_tokens,
@@ -62,10 +62,11 @@ def estimate(run: Run) -> Estimate:
     )
 
 
-def _memory(run: Run, gpu_bytes: int | None) -> int:
+def memory_bytes(run: Run, workers: int, gpu_bytes: int | None) -> int:
+    """What one worker holds at its peak, on a CPU or on a GPU of that size."""
     config, train, gpu = run.config, run.job.train, gpu_bytes is not None
     rows = train.micro_batch or config.micro_batch(train.seq_len, gpu_bytes, train.activation_checkpointing)
-    rows = min(rows, -(-max(run.plan.batch_sizes) // (run.job.cluster.workers or 1)))
+    rows = min(rows, -(-max(run.plan.batch_sizes) // workers))
     activations = rows * config.activation_bytes(train.seq_len, gpu=gpu, recompute=train.activation_checkpointing)
     logits = min(
         int(rows * train.seq_len * run.plan.highest_mask_rate) * config.vocab_size, GPU_LOGITS if gpu else CPU_LOGITS

@@ -4,11 +4,13 @@ import queue
 from collections.abc import Generator
 from typing import Any
 
+import psutil
 import ray
 
 from xlm_models.errors import UserError
 from xlm_platform.runtime import Runtime
 from xlm_platform.train.checkpoint import Checkpoint
+from xlm_platform.train.estimate import memory_bytes
 from xlm_platform.train.events import Event
 from xlm_platform.train.resources import Workers, choose_workers
 from xlm_platform.train.run import Run
@@ -18,6 +20,8 @@ def train_on_ray(run: Run, resume: Checkpoint | None, runtime: Runtime) -> Gener
     """The workers stop when this generator is closed."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     workers = choose_workers(run.job.cluster, nodes, min(run.plan.batch_sizes), can_grow=not runtime.embedded)
+    if runtime.embedded and not workers.gpu:
+        _check_memory(workers.count * memory_bytes(run, workers.count, None))
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     supervisor: Any = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=4, label_selector=here).remote()
     try:
@@ -31,6 +35,14 @@ def train_on_ray(run: Run, resume: Checkpoint | None, runtime: Runtime) -> Gener
         raise RuntimeError(f"Training failed. The same command resumes it. Ray's log is {runtime.log}") from error
     finally:
         ray.kill(supervisor)
+
+
+def _check_memory(needed: int) -> None:
+    if needed > (there := psutil.virtual_memory().total):
+        raise UserError(
+            f"The run needs about {needed / 2**30:,.0f} GiB of memory and this machine has {there / 2**30:,.0f}. "
+            "Choose a smaller model.size, or lower cluster.workers or train.micro_batch."
+        )
 
 
 class Supervisor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -102,6 +102,9 @@ def stored_run(job: Job) -> RunRecord | None:
     now = _fixed_settings(job)
     if changed := [f"{key} (was {was}, now {now[key]})" for key, was in stored.settings.items() if now[key] != was]:
         raise _refusal(job, changed)
+    # A phase that no checkpoint has entered is not yet the past, so a mistaken train.steps can be taken back.
+    reached = max((checkpoint.record.step for checkpoint in Checkpoints.of(folder).listed()), default=1)
+    stored = replace(stored, plan=replace(stored.plan, phases=[p for p in stored.plan.phases if p.start < reached]))
     if job.train.steps < stored.plan.end:
         raise UserError(
             f"{folder} is planned for {stored.plan.end:,} steps, and train.steps is {job.train.steps:,}. "
