@@ -11,7 +11,7 @@ import numpy as np
 from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
 from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.corpus.manifest import Corpus, read_counts
 from xlm_platform.jobfile import write_template
 
 _SHOWN = ("en", "de", "es", "ru", "el", "ar", "ja", "zh_Hans")
@@ -62,16 +62,23 @@ def _django_messages() -> dict[str, list[str]]:
 
 
 def fill_held_out(model: Pretrained, cache: Cache, corpus: Corpus) -> Iterator[FilledMask]:
-    """In each of a few languages, hide the middle word piece of the first held-out line that is a short sentence."""
+    """In each of a few languages, hide the commonest long piece that occurs in a short held-out line."""
     tokenizer, ids = model.tokenizer, corpus.vocabulary.ids
     for code in (code for code in _SHOWN if code in corpus.languages):
-        stream = np.frombuffer(cache.read(corpus.languages[code].valid_path), corpus.vocabulary.dtype)
-        for line in np.split(stream, np.flatnonzero(stream == ids.eos) + 1):
-            row = [ids.bos, *line.tolist()]
-            words = [index for index, token in enumerate(row) if tokenizer.piece(token).lstrip("▁").isalpha()]
-            if len(words) >= 6 and len(row) <= min(24, model.model.config.max_len) and "%" not in tokenizer.decode(row):
-                place = words[len(words) // 2]
-                truth, row[place] = tokenizer.piece(row[place]), ids.mask
-                text = tokenizer.decode(row).replace("<mask>", " <mask>" if truth.startswith("▁") else "<mask>")
-                yield FilledMask(code, text, truth.lstrip("▁"), [guess.text for guess in model.fill_tokens(row, 3)[0]])
-                break
+        language = corpus.languages[code]
+        counts = read_counts(cache, language.counts_path, corpus.vocabulary.size)
+        stream = np.frombuffer(cache.read(language.valid_path), corpus.vocabulary.dtype)
+        rows = [[ids.bos, *line.tolist()] for line in np.split(stream, np.flatnonzero(stream == ids.eos) + 1)]
+        short = [row for row in rows if 8 <= len(row) <= min(40, model.model.config.max_len)]
+        # Six bytes are three Cyrillic letters or two Chinese ones, and more than most Latin suffixes have.
+        words = [
+            (counts[token], row, place)
+            for row in short
+            for place, token in enumerate(row)
+            if (piece := tokenizer.piece(token)).lstrip("▁").isalpha() and len(piece.encode()) >= 6
+        ]
+        if words:
+            _, row, place = max(words)
+            truth, row[place] = tokenizer.piece(row[place]), ids.mask
+            text = tokenizer.decode(row).replace("<mask>", " <mask>" if truth.startswith("▁") else "<mask>").strip()
+            yield FilledMask(code, text, truth.lstrip("▁"), [guess.text for guess in model.fill_tokens(row, 3)[0]])

@@ -124,11 +124,8 @@ class Tracker:
                 self._waiting[0]()
             except MlflowException as error:
                 passing = error.get_http_status_code() >= 500  # A refusal would only be repeated.
-                note(
-                    without_secrets(
-                        f"MLflow {'missed a record, to be sent again' if passing else 'refused a record'}: {error.message[:200]}"
-                    )
-                )
+                outcome = "missed a record, to be sent again" if passing else "refused a record"
+                note(without_secrets(f"MLflow {outcome}: {error.message[:200]}"))
                 if passing:
                     self._retry_at = time.monotonic() + _RETRY_SECONDS
                     return

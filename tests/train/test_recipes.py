@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from tests.corpus.helpers import prepared
+from tests.corpus.helpers import prepared, tokens_of
 from xlm_models.errors import UserError
 from xlm_models.objectives import IGNORED
 from xlm_platform.stream.batches import Stream
 from xlm_platform.train.estimate import estimate
 from xlm_platform.train.recipe import extended
 from xlm_platform.train.run import Run
-from xlm_platform.train.validate import masked_held_out
 from xlm_platform.train.worker import new_model
 
 SCHEDULES = [
@@ -102,9 +101,9 @@ def test_the_output_bias_starts_at_the_frequencies_of_the_stream(planned):
 def test_new_embeddings_already_tell_languages_apart(planned):
     run = planned("recipe=modern", "data.languages=[en,ru,sw]", "model.width=128")
     table, means = new_model(run).encoder.embeddings.tokens, []
-    for code in run.corpus.languages:
-        tokens = torch.tensor(masked_held_out(run.cache, run.corpus, code, 32, 250).tokens[:4])
-        means.append(table[tokens].mean(1))
-    rows = torch.nn.functional.normalize(torch.cat(means))
-    nearest = (rows @ rows.T).fill_diagonal_(-1).argmax(1)
-    assert (nearest // 4).tolist() == [0] * 4 + [1] * 4 + [2] * 4
+    for language in run.corpus.languages.values():
+        tokens = torch.tensor(tokens_of(run.cache, run.corpus, [language.valid_path]).astype(int))
+        means += [table[half].mean(0) for half in tokens[tokens > 3].chunk(2)]
+    rows = torch.nn.functional.normalize(torch.stack(means))
+    same_language = torch.arange(6)[:, None] // 2 == torch.arange(6) // 2
+    assert (rows @ rows.T)[same_language].min() > 0.5 + (rows @ rows.T)[~same_language].max()
