@@ -8,7 +8,7 @@ from typing import Literal
 Layout = Literal["xlm-r", "xlm-r-xl", "modern"]
 
 # The most logits alive at once. Each chunk reads and writes the whole [V, W] gradient, so small chunks are slow.
-CPU_LOGITS, GPU_LOGITS = 3 << 25, 1 << 29
+CPU_LOGITS, GPU_LOGITS = 3 << 24, 1 << 29
 
 # Beyond these sizes a forward and backward pass takes more memory and gains no speed.
 CPU_PASS_TOKENS, CPU_PASS_BYTES, GPU_PASS_TOKENS = 4096, 5 << 29, 65536

@@ -26,7 +26,7 @@ def linear_cross_entropy(states: Tensor, weight: Tensor, bias: Tensor, labels: T
 def score(states: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's loss in nats [N], and whether its label is the likeliest token [N]."""
     losses, hits = [], []
-    for rows in _chunks(states, len(weight), CPU_LOGITS // 16):
+    for rows in _chunks(states, len(weight), CPU_LOGITS // 8):
         log_p = F.linear(states[rows], weight, bias).float().log_softmax(-1)
         own = log_p.gather(1, labels[rows, None])[:, 0]
         losses.append(-own)

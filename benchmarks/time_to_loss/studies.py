@@ -1,6 +1,7 @@
 """The three studies. Each prints Markdown tables."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,9 @@ ABLATIONS = {
 }
 # Where each peer's sweep starts, as a factor on the default rate of the recipe whose schedule it uses.
 FIRST_FACTOR = {"xlm-r": 2.0, PEER: 0.25}
-BEST_ROWS = {"xlm-r": 16, PEER: 16}  # From `tune`.
+# For 4 × 256: the best batch of `tune`, and rates around half of its best one.
+PEER_ROWS = 8
+PEER_RATES = {"xlm-r": (1.5e-4, 3e-4, 6e-4), PEER: (5e-4, 1e-3, 2e-3)}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -32,8 +35,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
-def rates(sweep: dict[Trial, Result]) -> str:
-    return ", ".join(f"{r.lr:.2g}: {r.loss:.2f}" for r in sorted(sweep.values(), key=lambda r: r.lr))
+def rates(results: Iterable[Result]) -> str:
+    return ", ".join(f"{r.lr:.2g}: {r.loss:.2f}" for r in sorted(results, key=lambda r: r.lr))
 
 
 def tune(bench: Bench, seconds: float) -> None:
@@ -43,7 +46,7 @@ def tune(bench: Bench, seconds: float) -> None:
         sweep = bench.sweep(Trial(name, seconds, ("train.batch_size=16",), FIRST_FACTOR[name]))
         best = next(iter(sweep))
         batches = together(bench.run, [replace(best, overrides=(f"train.batch_size={rows}",)) for rows in (8, 32)])
-        return [name, rates(sweep), *(f"{result.loss:.2f}" for result in batches)]
+        return [name, rates(sweep.values()), *(f"{result.loss:.2f}" for result in batches)]
 
     def ablate(change: tuple[str, list[float]]) -> float:
         return min(bench.run(Trial("modern", seconds, (change[0],), factor)).loss for factor in change[1])
@@ -67,39 +70,34 @@ def tune(bench: Bench, seconds: float) -> None:
 def widths(bench: Bench, seconds: float) -> None:
     """Whether the default rate of `modern` is the best one, on two layers of three widths."""
     trials = {
-        width: Trial("modern", seconds * width / 128, (f"model.width={width}",) if width != 128 else ())
+        width: Trial(
+            "modern", seconds if width == 128 else seconds * 4 / 3, (f"model.width={width}",) if width != 128 else ()
+        )
         for width in (128, 256, 384)
     }
     sweeps = together(bench.sweep, trials.values())
     rows = (
-        [width, f"{t.seconds:.0f}", f"{s[t].lr:.2g}", rates(s)]
+        [width, f"{t.seconds:.0f}", f"{s[t].lr:.2g}", rates(s.values())]
         for (width, t), s in zip(trials.items(), sweeps, strict=True)
     )
     table(["width", "seconds", "default rate", "rate: loss"], rows)
 
 
 def confirm(bench: Bench, seconds: float, picture: Path) -> None:
-    """At 4 × 256: the peers for the whole time, and `modern` for that time and for shares of it.
-
-    A peer's rate is the best of a sweep at a quarter of the time. `modern` keeps its defaults.
-    """
+    """At 4 × 256: each peer at three rates for the whole time, and `modern`, at its defaults, also for shares of it."""
     size = "model.size=mini"
-
-    def peer(name: str) -> tuple[dict[Trial, Result], Result]:
-        sweep = bench.sweep(Trial(name, seconds / 4, (size, f"train.batch_size={BEST_ROWS[name]}"), FIRST_FACTOR[name]))
-        best, result = next(iter(sweep.items()))
-        overrides = (*best.overrides, f"train.lr={result.lr}")
-        return sweep, bench.run(Trial(name, seconds, overrides, looks=4))
-
-    budgets = [Trial("modern", seconds / share, (size,), looks=4 if share == 1 else 1) for share in (40, 20, 10, 5, 1)]
-    peers, ours = together(
-        lambda call: call(), [lambda: together(peer, FIRST_FACTOR), lambda: together(bench.run, budgets)]
-    )
-    finals = dict(zip(FIRST_FACTOR, (final for _, final in peers), strict=True)) | {"modern": ours[-1]}
-    table(
-        ["peer", "rate: loss, at a quarter of the time"],
-        ([name, rates(sweep)] for name, (sweep, _) in zip(FIRST_FACTOR, peers, strict=True)),
-    )
+    trials = [
+        Trial(name, seconds, (size, f"train.batch_size={PEER_ROWS}", f"train.lr={lr}"), looks=3)
+        for name, own in PEER_RATES.items()
+        for lr in own
+    ]
+    trials += [Trial("modern", seconds / share, (size,), looks=3 if share == 1 else 1) for share in (1, 5, 10, 20, 40)]
+    results: dict[str, list[Result]] = defaultdict(list)
+    for trial, result in zip(trials, together(bench.run, trials), strict=True):
+        results[trial.contender].append(result)
+    ours = results["modern"][::-1]
+    finals = {name: min(results[name], key=lambda r: r.loss) for name in PEER_RATES} | {"modern": ours[-1]}
+    table(["peer", "rate: loss"], ([name, rates(results[name])] for name in PEER_RATES))
     table(
         ["contender", "seconds", "parameters", "tokens", "rate", "loss", "modern gets there"],
         (

@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from xlm_models.errors import UserError
-from xlm_models.inference import Pretrained
+from xlm_models.inference import Candidate, Pretrained
+from xlm_models.tokenizers.unigram import MASK
 from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.manifest import Corpus, read_counts
+from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.jobfile import write_template
 
+_MOST_MASKS = 100
 _SHOWN = ("en", "de", "es", "ru", "el", "ar", "ja", "zh_Hans")
 
 
@@ -62,23 +64,34 @@ def _django_messages() -> dict[str, list[str]]:
 
 
 def fill_held_out(model: Pretrained, cache: Cache, corpus: Corpus) -> Iterator[FilledMask]:
-    """In each of a few languages, hide the commonest long piece that occurs in a short held-out line."""
-    tokenizer, ids = model.tokenizer, corpus.vocabulary.ids
+    """In a few languages, mask each long piece of the held-out text in turn, and show where the model is surest."""
     for code in (code for code in _SHOWN if code in corpus.languages):
-        language = corpus.languages[code]
-        counts = read_counts(cache, language.counts_path, corpus.vocabulary.size)
-        stream = np.frombuffer(cache.read(language.valid_path), corpus.vocabulary.dtype)
-        rows = [[ids.bos, *line.tolist()] for line in np.split(stream, np.flatnonzero(stream == ids.eos) + 1)]
-        short = [row for row in rows if 8 <= len(row) <= min(40, model.model.config.max_len)]
-        # Six bytes are three Cyrillic letters or two Chinese ones, and more than most Latin suffixes have.
-        words = [
-            (counts[token], row, place)
-            for row in short
-            for place, token in enumerate(row)
-            if (piece := tokenizer.piece(token)).lstrip("▁").isalpha() and len(piece.encode()) >= 6
-        ]
-        if words:
-            _, row, place = max(words)
-            truth, row[place] = tokenizer.piece(row[place]), ids.mask
-            text = tokenizer.decode(row).replace("<mask>", " <mask>" if truth.startswith("▁") else "<mask>").strip()
-            yield FilledMask(code, text, truth.lstrip("▁"), [guess.text for guess in model.fill_tokens(row, 3)[0]])
+        tokens = np.frombuffer(cache.read(corpus.languages[code].valid_path), corpus.vocabulary.dtype).tolist()
+        pieces = [model.tokenizer.piece(token) for token in tokens]
+        places = [place for place in range(len(pieces)) if _is_prose(pieces, place)]
+        guesses = {place: _guess(model, tokens, place) for place in places[:_MOST_MASKS]}
+        words = [place for place, own in guesses.items() if own[0].text.isalpha()]
+        if not guesses:
+            continue
+        place = max(words or guesses, key=lambda one: guesses[one][0].probability)
+        shown = [guess.text or "▁" for guess in guesses[place]]
+        yield FilledMask(code, _masked_line(pieces, place), pieces[place].lstrip("▁"), shown)
+
+
+def _masked_line(pieces: list[str], place: int) -> str:
+    mask = "▁" + MASK if pieces[place].startswith("▁") else MASK
+    near = "".join([*pieces[max(0, place - 16) : place], mask, *pieces[place + 1 : place + 16]])
+    return next(line for line in near.split("</s>") if MASK in line).replace("▁", " ").strip()
+
+
+def _is_prose(pieces: list[str], place: int) -> bool:
+    """A piece of two letters or more, away from placeholders and markup, which are the same in every language."""
+    letters = pieces[place].lstrip("▁")
+    return len(letters) > 1 and letters.isalpha() and not set("%_/") & set(_masked_line(pieces, place))
+
+
+def _guess(model: Pretrained, tokens: list[int], place: int) -> list[Candidate]:
+    """From a whole row around the place, as in training."""
+    ids, reach = model.tokenizer.ids, (model.model.config.max_len - 2) // 2
+    before, after = tokens[max(0, place - reach) : place], tokens[place + 1 : place + 1 + reach]
+    return model.fill_tokens([ids.bos, *before, ids.mask, *after], 3)[0]

@@ -91,7 +91,7 @@ def show_trained(trained: Trained) -> None:
 
 
 def show_filled(filled: Sequence[FilledMask]) -> None:
-    out.print("\nA common piece, masked in a held-out line:")
+    out.print("\nThe held-out masks that the model is surest of:")
     for one in filled:
         out.print(f"  {one.language:8}{one.text}\n  {'':8}guessed {' | '.join(one.guesses)}   true {one.truth}")
 

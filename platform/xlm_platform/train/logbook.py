@@ -50,11 +50,11 @@ def log_event(tracker: Tracker, run: Run, event: Event) -> None:
 
 
 def validation_metrics(scores: dict[str, Score], shares: dict[str, float]) -> dict[str, float]:
-    metrics = {f"valid_token_share/{_legal(code)}": share for code, share in shares.items()}
-    for measure in ("loss", "accuracy", "unigram_loss"):
-        metrics[f"valid/{measure}"] = mean_of(scores, measure)
+    measures = ("loss", "accuracy", "unigram_loss")
+    metrics = {f"valid/{measure}": mean_of(scores, measure) for measure in measures}
+    for measure in measures:
         metrics |= {f"valid_{measure}/{_legal(code)}": getattr(score, measure) for code, score in scores.items()}
-    return metrics
+    return metrics | {f"valid_token_share/{_legal(code)}": share for code, share in shares.items()}
 
 
 def _legal(code: str) -> str:
