@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.step_contenders import CONTENDERS
+from benchmarks.step_contenders import CONTENDERS, HAS_TRAINER
 from xlm_models import hardware
 from xlm_models.config import SIZES, EncoderConfig
 from xlm_models.objectives import MASK_RATE, Batch, mask_tokens
@@ -131,6 +131,8 @@ def main() -> None:
         ceiling = pool.submit(matmul_rate, device).result()
     name = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{name}, torch {torch.__version__}, measured matmul rate {ceiling / 1e9:,.0f} GFLOP/s")
+    if not HAS_TRAINER:
+        print("accelerate is not installed, so the peers run in a plain loop instead of the Trainer.")
     for shape in arguments.shape:
         compare(SHAPES[shape], ["ours", *arguments.peers], arguments.rounds, device, ceiling)
 

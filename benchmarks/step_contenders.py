@@ -4,6 +4,7 @@ All use dropout 0.1, 15% targets, fused AdamW and clipping, and on a GPU the sam
 Each function trains on `batches` and calls `tick` after every step.
 """
 
+import importlib.util
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from benchmarks.plain_loop import plain_step, stock_inputs
 from xlm_models import hardware
 from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.heads import MaskedLM
 from xlm_models.huggingface.config import to_hf_config
-from xlm_models.objectives import IGNORED, Batch
+from xlm_models.objectives import Batch
 from xlm_models.step import Step
 
 LR = 1e-4
+HAS_TRAINER = importlib.util.find_spec("accelerate") is not None  # The Trainer needs it.
 Tick = Callable[[], None]
 
 
@@ -35,12 +38,8 @@ def stock(config: EncoderConfig, batches: list[Batch[Tensor]], device: torch.dev
     """transformers' model as it comes, under its Trainer."""
     from transformers import XLMRobertaConfig, XLMRobertaForMaskedLM
 
-    def inputs(batch: Batch[Tensor]) -> dict[str, Tensor]:
-        labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
-        return {"input_ids": batch.tokens, "labels": labels}
-
     model = XLMRobertaForMaskedLM(XLMRobertaConfig(**to_hf_config(config)))
-    _run_trainer(model, [inputs(batch) for batch in batches], device, tick)
+    _train(model, [stock_inputs(batch) for batch in batches], device, tick)
 
 
 def targets_only(config: EncoderConfig, batches: list[Batch[Tensor]], device: torch.device, tick: Tick) -> None:
@@ -53,7 +52,17 @@ def targets_only(config: EncoderConfig, batches: list[Batch[Tensor]], device: to
             return {"loss": F.cross_entropy(self.lm_head(states).flatten(0, 1), labels.flatten())}
 
     model = TargetsOnly(XLMRobertaConfig(**to_hf_config(config)))
-    _run_trainer(model, [batch._asdict() for batch in batches], device, tick)
+    _train(model, [batch._asdict() for batch in batches], device, tick)
+
+
+def _train(model: Any, batches: list[dict[str, Tensor]], device: torch.device, tick: Tick) -> None:
+    if HAS_TRAINER:
+        _run_trainer(model, batches, device, tick)
+        return
+    step = plain_step(model, device)
+    for inputs in batches:
+        step(inputs, LR)
+        tick()
 
 
 def _run_trainer(model: Any, batches: list[dict[str, Tensor]], device: torch.device, tick: Tick) -> None:

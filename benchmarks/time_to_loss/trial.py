@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import ModernBertConfig, ModernBertForMaskedLM
 
+from benchmarks.plain_loop import plain_step, stock_inputs
 from xlm_models.heads import MaskedLM
 from xlm_models.huggingface.config import from_hf_config, to_hf_config
 from xlm_models.huggingface.weights import from_hf_weights
-from xlm_models.objectives import IGNORED, Batch
+from xlm_models.objectives import Batch
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.job import Job
 from xlm_platform.jobfile import load_job
@@ -60,7 +61,7 @@ def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> Result:
     steps = max(_CALIBRATION_STEPS, round(trial.seconds / _seconds_a_step(build, job, corpus)))
     run = Run.planned(load_job(job, [f"train.steps={steps}"]), corpus)
     validation = Validation(run.cache, corpus, run.plan.seq_len, job.train.valid_tokens)
-    spare = replace(run, plan=recipe.extended(run.plan, load_job(job, [f"train.steps={3 * steps}"])))
+    spare = replace(run, plan=recipe.extended(run.plan, load_job(job, [f"train.steps={100 * steps}"])))
 
     start, curve, tokens = time.perf_counter(), [], 0
     update, as_ours = build(run)  # On the clock, like reading and masking.
@@ -120,23 +121,10 @@ def _transformers(run: Run) -> tuple[Update, Callable[[], MaskedLM]]:
         **{k: v for k, v in to_hf_config(run.config).items() if k not in theirs}, sparse_prediction=True
     )
     model = ModernBertForMaskedLM(config)
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": decay}
-        for n, decay in [(2, 0.01), (1, 0)]
-    ]
-    adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6, fused=True)
-
-    def update(batch: Batch[Tensor], lr: float, _: int) -> None:
-        labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
-        model(input_ids=batch.tokens, labels=labels).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for group in adam.param_groups:
-            group["lr"] = lr
-        adam.step()
-        adam.zero_grad()
+    step = plain_step(model, torch.device("cpu"))
 
     def as_ours() -> MaskedLM:
         ours = from_hf_config(config.to_dict())
         return MaskedLM.from_weights(ours, from_hf_weights(ours, model.state_dict()))
 
-    return update, as_ours
+    return lambda batch, lr, _: step(stock_inputs(batch), lr), as_ours

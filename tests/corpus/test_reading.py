@@ -38,6 +38,8 @@ def ingested(folder, content, name="x.txt"):
         b"\xef\xbb\xbf" + CLEAN,
         CLEAN.replace(b"\n", b"\r\n"),
         CLEAN[:-1],
+        CLEAN.replace("è".encode(), "e\u0300".encode()),
+        CLEAN.replace(b" ", "\u00a0 ".encode()),
         b"\n\n" + CLEAN.replace(b"\n\n", b"\n \t\n\n\n") + b"\n\n",
         CLEAN.replace(b"line\n", b"line  \n"),
     ],
@@ -64,7 +66,7 @@ def test_a_broken_archive_is_named(tmp_path, suffix, kept):
 
 
 def test_only_lf_ends_a_line(tmp_path):
-    assert ingested(tmp_path, "a\u2028b\x85c\rd\x0ce\n".encode())[1] == ["a\u2028b\x85c\rd\x0ce"]
+    assert ingested(tmp_path, "a\u2028b\x85c\rd\x0ce\n".encode())[1] == ["a b c d e"]
 
 
 @pytest.mark.parametrize(

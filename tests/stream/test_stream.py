@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 from collections import Counter
 from dataclasses import replace
@@ -124,6 +125,15 @@ def test_a_span_far_into_a_run_reads_only_its_own_rows(stream_of, monkeypatch):
 def test_a_short_run_draws_from_all_over_a_language(stream_of):
     starts = np.sort(rows_by_language(stream_of("train.steps=100"))["big"][:, 1])
     assert (np.diff(starts) > 10).mean() > 0.9
+
+
+def test_a_stored_plan_keeps_its_batches(stream_of):
+    """Runs resume from a plan and a step alone. If this digest changes, the stored format needs a new version."""
+    batches = stream_of("train.batch_size=64").span_batches(300)
+    assert (
+        hashlib.sha256(b"".join(part.tobytes() for batch in batches for part in batch)).hexdigest()[:16]
+        == "1f037e0f73d963cb"
+    )
 
 
 def test_a_missing_shard_is_named(stream_of, tmp_path):

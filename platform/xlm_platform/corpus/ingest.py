@@ -3,6 +3,7 @@
 A piece is what gets held out: a document, or a run of about PIECE_BYTES of a longer one.
 """
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ class TextShard:
 
 @dataclass(frozen=True)
 class Text:
-    """A file's content. The digest ignores its name, its compression and its line endings."""
+    """A file's content. The digest ignores its name, compression, line endings, spacing and Unicode composition."""
 
     digest: str
     documents: int
@@ -95,7 +96,8 @@ def _batches(source: Iterable[str]) -> Iterator[tuple[list[bytes], list[int]]]:
         if not text:
             start = STARTS_DOCUMENT
             continue
-        line = text.encode()
+        # Text that differs only in composition or spacing must hash alike, or a held-out line would leak.
+        line = " ".join(unicodedata.normalize("NFC", text).split()).encode()
         for part in (line,) if len(line) <= LONG_LINE_BYTES else cut(line, PIECE_BYTES):
             lines.append(part)
             starts.append(start)

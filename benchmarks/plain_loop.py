@@ -1,0 +1,40 @@
+"""A transformers model's training step with nothing around it, which is a little quicker than the Trainer's."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from xlm_models import hardware
+from xlm_models.config import OptimizerConfig
+from xlm_models.objectives import IGNORED, Batch
+
+
+def stock_inputs(batch: Batch[Tensor]) -> dict[str, Tensor]:
+    labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
+    return {"input_ids": batch.tokens, "labels": labels}
+
+
+def plain_step(model: nn.Module, device: torch.device) -> Callable[[dict[str, Tensor], float], None]:
+    """Fused AdamW and clipping, and on a GPU half precision and `torch.compile`. The result takes inputs and a rate."""
+    settings, precision = OptimizerConfig(), hardware.best_precision(device)
+    parameters = list(model.to(device).train().parameters())
+    decays = {2: settings.weight_decay, 1: 0.0}
+    groups = [{"params": [p for p in parameters if p.ndim == n], "weight_decay": decay} for n, decay in decays.items()]
+    adam = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+    forward = torch.compile(model) if hardware.can_compile(device) else model
+
+    def step(inputs: dict[str, Tensor], lr: float) -> None:
+        with hardware.autocast(device, precision):
+            loss = forward(**{name: value.to(device) for name, value in inputs.items()})["loss"]
+        scaler.scale(loss).backward()
+        scaler.unscale_(adam)
+        nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
+        for group in adam.param_groups:
+            group["lr"] = lr
+        scaler.step(adam)
+        scaler.update()
+        adam.zero_grad()
+
+    return step

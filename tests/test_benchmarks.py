@@ -1,0 +1,27 @@
+"""That the benchmarks still run, and compare like with like. Nothing is timed here."""
+
+import pytest
+import torch
+
+from benchmarks import step_contenders
+from benchmarks.step import Shape, measure
+from benchmarks.time_to_loss.trial import PEER, Trial, run_trial
+from tests.corpus.helpers import prepared
+
+
+@pytest.mark.parametrize("trainer", [True, False])
+@pytest.mark.parametrize("contender", step_contenders.CONTENDERS)
+def test_each_contender_of_the_step_benchmark_runs(contender, trainer, monkeypatch):
+    monkeypatch.setattr(step_contenders, "HAS_TRAINER", trainer)
+    rate, peak = measure(contender, Shape("tiny", 100, 2, 16, warm_up_steps=1, timed_steps=2), torch.device("cpu"))
+    assert rate > 0 < peak
+
+
+def test_contenders_against_time_are_scored_on_the_same_targets(small_job):
+    job = small_job("unused")
+    results = [
+        run_trial(Trial(name, 0.2), job, prepared(job)[1], torch.get_num_threads())
+        for name in ("xlm-r", "modern", PEER)
+    ]
+    assert len({result.unigram_loss for result in results}) == 1
+    assert all(list(result.languages) == ["en", "ru", "sw"] for result in results)
