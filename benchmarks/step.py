@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -93,12 +94,15 @@ def fresh_process() -> ProcessPoolExecutor:
 def compare(shape: Shape, contenders: list[str], rounds: int, device: torch.device, ceiling: float) -> None:
     """Print the median over `rounds`. A contender that does not fit gets half the rows until it does."""
     shapes = dict.fromkeys(contenders, shape)
+    if device.type == "cuda" and "stock" in shapes:  # Its logits alone would nearly fill 80 GB.
+        shapes["stock"] = replace(shape, rows=max(1, shape.rows // 2))
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     with fresh_process() as pool:
         for name in contenders * rounds:
             while (result := pool.submit(measure, name, shapes[name], device).result()) is None:
                 shapes[name] = replace(shapes[name], rows=shapes[name].rows // 2)
             results[name].append(result)
+            print(f"{name}: {result[0]:,.0f} tokens/s", file=sys.stderr, flush=True)
     medians = {
         name: [statistics.median(column) for column in zip(*runs, strict=True)] for name, runs in results.items()
     }

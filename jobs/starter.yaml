@@ -1,5 +1,5 @@
 # A small model that a laptop can train. Only data.text is required; docs/jobs.md lists every key.
-# Any key can be set on the command line: xlm train job.yaml train.steps=50
+# Any key can be set on the command line: xlm train job.yaml name=try train.steps=50
 name: my-encoder        # the run's folder under storage; the same name resumes it
 storage: runs           # prepared data, runs and MLflow's database; paths count from this file
 recipe: xlm-r           # as in the paper; `modern` reaches the same loss many times sooner

@@ -64,3 +64,12 @@ def test_a_deleted_run_gives_way_to_a_new_one(open_run):
 def test_remote_storage_needs_a_tracking_uri():
     with pytest.raises(UserError, match=r"Set tracking\.uri"):
         tracking_uri(Location(object(), "bucket", "s3://bucket"), None)
+
+
+def test_a_deleted_experiment_is_named(tmp_path):
+    settings = tracking_uri(Location.of(tmp_path), None), Location.of(tmp_path), "gone", "run", None
+    with Tracker(*settings) as tracker:
+        pass
+    tracker.client.delete_experiment(tracker.experiment_id)
+    with pytest.raises(UserError, match="experiment gone was deleted"):
+        Tracker(*settings)

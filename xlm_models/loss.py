@@ -28,9 +28,8 @@ def score(states: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> tuple
     losses, hits = [], []
     for rows in _chunks(states, len(weight), CPU_LOGITS // 8):
         log_p = F.linear(states[rows], weight, bias).float().log_softmax(-1)
-        own = log_p.gather(1, labels[rows, None])[:, 0]
-        losses.append(-own)
-        hits.append(own == log_p.amax(-1))
+        losses.append(-log_p.gather(1, labels[rows, None])[:, 0])
+        hits.append(log_p.argmax(-1) == labels[rows])
     return torch.cat(losses), torch.cat(hits)
 
 

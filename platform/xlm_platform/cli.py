@@ -158,6 +158,6 @@ def main() -> None:
             signal.signal(name, signal.default_int_handler)
     try:
         app()
-    except UserError as error:
+    except (UserError, OSError) as error:  # The system's own message names the file and the cause.
         note(f"Error: {error}")
         sys.exit(2)

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import re
 import secrets
 import site
 import socket
@@ -117,7 +118,7 @@ class Runtime:
         return path
 
     def _join(self, address: str) -> None:
-        if address.startswith(("http://", "https://", "ray://")):
+        if not re.fullmatch(r"auto|[^/]+:\d{1,5}", address):
             raise UserError(
                 "RAY_ADDRESS should be `auto` or the head's HOST:PORT, on a machine that is in the cluster."
             )
@@ -125,8 +126,11 @@ class Runtime:
 
         self._stack.callback(ray.shutdown)
         try:
+            if address != "auto":  # Ray would try a head that is down for minutes, in silence.
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             ray.init(address)
-        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+        except (OSError, ray.exceptions.AuthenticationError) as error:
             raise UserError(
                 f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."
             ) from None
@@ -145,8 +149,9 @@ class Runtime:
         self._stack.enter_context(environment(closed | _RESTFUL))
         self._stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
         import ray
+        from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
-        forget_token = ray._raylet.AuthenticationTokenLoader.instance().reset_cache
+        forget_token = AuthenticationTokenLoader.instance().reset_cache
         forget_token()  # Ray keeps the first token that a process sees.
         self._stack.callback(forget_token)
         # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.

@@ -49,10 +49,8 @@ class Tracker:
             self.client = MlflowClient(uri)
             found = self._find(run_id) if run_id else None
             self.run = found or self.client.create_run(self._experiment(uri, storage, experiment), run_name=name)
-        except MlflowException as error:
-            raise UserError(
-                without_secrets(f"Cannot use MLflow at {uri}: {error.message}\nCheck tracking.uri.")
-            ) from None
+        except (MlflowException, ImportError) as error:  # A database may lack its driver.
+            raise UserError(without_secrets(f"Cannot use MLflow at {uri}: {error}\nCheck tracking.uri.")) from None
         self.run_id, self.experiment_id = self.run.info.run_id, self.run.info.experiment_id
         self.client.update_run(self.run_id, "RUNNING")
         self._last_step = {metric.key: metric.step for metric in self.run.data.to_proto().metrics}
@@ -122,10 +120,11 @@ class Tracker:
         while self._waiting and time.monotonic() >= self._retry_at:
             try:
                 self._waiting[0]()
-            except MlflowException as error:
-                passing = error.get_http_status_code() >= 500  # A refusal would only be repeated.
+            except (MlflowException, OSError, UserError) as error:
+                # A refusal would only be repeated.
+                passing = isinstance(error, MlflowException) and error.get_http_status_code() >= 500
                 outcome = "missed a record, to be sent again" if passing else "refused a record"
-                note(without_secrets(f"MLflow {outcome}: {error.message[:200]}"))
+                note(without_secrets(f"MLflow {outcome}: {str(error)[:200]}"))
                 if passing:
                     self._retry_at = time.monotonic() + _RETRY_SECONDS
                     return
@@ -145,6 +144,8 @@ class Tracker:
 
     def _experiment(self, uri: str, storage: Location, name: str) -> str:
         if found := self.client.get_experiment_by_name(name):
+            if found.lifecycle_stage != "active":
+                raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set tracking.experiment.")
             return found.experiment_id
         artifacts = None if uri.startswith("http") else (storage / "mlflow-artifacts").name  # A server has its own.
         return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

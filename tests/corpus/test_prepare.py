@@ -77,6 +77,14 @@ def test_repeated_text_keeps_most_for_training_and_nothing_leaks(tmp_path):
     assert language.train_lines + language.valid_lines + language.dropped_lines == 5000
 
 
+def test_a_copy_in_other_forms_does_not_leak(tmp_path):
+    wide = [line.replace("a", "ａ").replace(" ", "\u00a0 ") for line in sentences(300)]
+    cache, corpus = prepare_files(tmp_path, {"a.txt": sentences(300), "b.txt": wide})
+    (train_a, valid_a), (train_b, valid_b) = (parts_of(cache, corpus, code) for code in "ab")
+    assert train_a == train_b
+    assert not set(train_a) & set(valid_a + valid_b)
+
+
 def test_one_long_line_is_split_and_loses_nothing(tmp_path):
     line = " ".join(sentences(6000))
     cache, corpus = prepare_files(tmp_path, {"a.txt": line}, "vocab.size=100")

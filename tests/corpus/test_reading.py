@@ -123,6 +123,23 @@ def test_folders_files_and_globs(folder):
     assert [name.rpartition("/")[2] for name in passed_over] == ["LICENSE", "README.txt", "more", "notes.md"]
 
 
+@pytest.mark.parametrize("name", ["README_en.txt", "LICENSES.txt", "licence-cc.txt", "SHA256SUMS.txt"])
+def test_papers_beside_a_corpus_are_no_language(folder, name):
+    (folder / name).write_text("text")
+    assert codes(folder) == ["nan", "no", "zh-Hans"]
+
+
+def test_json_is_not_trained_on_as_text(folder):
+    (folder / "sw.jsonl.zst").write_text("text")
+    with pytest.raises(UserError, match="not plain text"):
+        codes({"path": str(folder / "sw.jsonl.zst"), "language": "sw"})
+
+
+def test_a_file_that_is_not_there_is_not_called_cut_off(tmp_path):
+    with pytest.raises(UserError, match=r"Cannot open .*typo\.txt: No such file"):
+        list(formats.read_lines(Location.of(tmp_path / "typo.txt")))
+
+
 def test_missing_and_empty_files_are_named(folder):
     with pytest.raises(UserError, match="nowhere, which does not exist"):
         codes(folder / "nowhere")

@@ -178,6 +178,7 @@ def test_the_demo(shell):
         (["prepare", "job.yaml", "storage=job.yaml/runs"], "Cannot write to"),
         (["export", "./nothing", "out"], "There is no folder"),
         (["init"], "exists already"),
+        (["init", "-o", "nowhere/job.yaml"], "No such file or directory"),
         (["ui", "nothing"], "no MLflow database"),
     ],
 )

@@ -69,6 +69,12 @@ def test_under_schedules_a_batch_still_depends_on_the_step_alone(planned):
         assert all(map(np.array_equal, map(np.concatenate, zip(*shares, strict=True)), whole[step]))
 
 
+def test_a_short_trial_does_not_fix_the_momentum(planned, small_job):
+    trial = planned("recipe=modern")
+    longer = Run.planned(small_job("unused", "recipe=modern", "train.steps=5000"), trial.corpus, trial.record(""))
+    assert (trial.optimizer.muon_momentum, longer.optimizer.muon_momentum) == (0.8, 0.95)
+
+
 def test_a_later_phase_keeps_the_last_batch_and_masking_rate(planned, small_job):
     plan = extended(planned(*SCHEDULES).plan, small_job("unused", *SCHEDULES, "train.steps=400"))
     assert (plan.batch_size(200), plan.mask_rate(200), plan.mask_rate(110)) == (20, 0.1, pytest.approx(0.3))

@@ -15,12 +15,14 @@ from xlm_models.huggingface.tokenizer import from_hf_tokenizer, to_hf_tokenizer,
 from xlm_models.huggingface.weights import from_hf_weights, to_hf_weights
 from xlm_models.tokenizers.unigram import UnigramTokenizer
 
-FILE_PATTERNS = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
+_INDEX = "model.safetensors.index.json"
+FILE_PATTERNS = ["config.json", "tokenizer.json", "model*.safetensors", _INDEX]
 
 
 def save_folder(model: MaskedLM, tokenizer: UnigramTokenizer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(to_hf_weights(model.config, model.state_dict()), folder / "model.safetensors", {"format": "pt"})
+    (folder / _INDEX).unlink(missing_ok=True)  # It would point at the shards of a model that was here before.
     for name, content, indent in [
         ("tokenizer.json", to_hf_tokenizer(tokenizer), None),
         ("tokenizer_config.json", to_hf_tokenizer_config(model.config.max_len), 2),
@@ -31,7 +33,7 @@ def save_folder(model: MaskedLM, tokenizer: UnigramTokenizer, folder: Path) -> N
 
 def load_folder(folder: Path) -> tuple[MaskedLM, UnigramTokenizer]:
     config = from_hf_config(_read_json(folder / "config.json"))
-    index = folder / "model.safetensors.index.json"
+    index = folder / _INDEX
     weights: dict[str, Tensor] = {}
     for name in set(_read_json(index)["weight_map"].values()) if index.exists() else ["model.safetensors"]:
         try:

@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import os
 from collections.abc import Iterator
 from typing import IO
 
@@ -35,6 +36,8 @@ def read_lines(location: Location) -> Iterator[str]:
         raise UserError(
             f"{location}, line {number:,}, is not UTF-8 at byte {error.start + 1}. Save it as UTF-8."
         ) from None
+    except (FileNotFoundError, PermissionError) as error:
+        raise UserError(f"Cannot open {location}: {os.strerror(error.errno or 0)}.") from None
     except (OSError, EOFError, lzma.LZMAError) as error:
         raise UserError(
             f"Cannot read {location} past line {number:,}: {error}. If it is cut off, fetch it again."

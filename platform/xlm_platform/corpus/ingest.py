@@ -51,7 +51,9 @@ class SeenFile:
 
 
 def hash_lines(lines: Iterable[bytes]) -> np.ndarray:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, lines), np.uint64)
+    """Lines that NFKC makes equal get the same tokens, so they hash alike and are held out together."""
+    folded = (line if line.isascii() else unicodedata.normalize("NFKC", line.decode()).encode() for line in lines)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, folded), np.uint64)
 
 
 def already_ingested(cache: Cache, file: RawFile) -> Text | None:
@@ -96,7 +98,7 @@ def _batches(source: Iterable[str]) -> Iterator[tuple[list[bytes], list[int]]]:
         if not text:
             start = STARTS_DOCUMENT
             continue
-        # Text that differs only in composition or spacing must hash alike, or a held-out line would leak.
+        # Composition and spacing depend on what saved the file, and must not change the result.
         line = " ".join(unicodedata.normalize("NFC", text).split()).encode()
         for part in (line,) if len(line) <= LONG_LINE_BYTES else cut(line, PIECE_BYTES):
             lines.append(part)
@@ -119,7 +121,7 @@ def _write_shard(cache: Cache, lines: list[bytes], starts: np.ndarray, hashes: n
     sink = pa.BufferOutputStream()
     with ipc.new_file(sink, table.schema, options=ipc.IpcWriteOptions(compression="lz4", use_threads=False)) as writer:
         writer.write_table(table)
-    digest = xxhash.xxh3_128_hexdigest(hashes.tobytes() + starts.tobytes())
+    digest = xxhash.xxh3_128_hexdigest(b"\n".join([*lines, starts.tobytes()]))
     return TextShard(
         cache.write("text", ".arrow", sink.getvalue()), digest, len(lines), int(sizes.sum()), int(pieces.min())
     )

@@ -12,10 +12,11 @@ from xlm_platform.storage import Location
 
 _NAME = re.compile(r"(?P<code>.+)\.txt(\.(xz|gz|bz2|zst))?", re.IGNORECASE)
 _NOT_TEXT = re.compile(
-    r"[.~]|(readme|licen[cs]e|copying|notice|changelog|requirements|(md5|sha\d*|check)sums?)\b", re.IGNORECASE
+    r"[.~]|(readme|licen[cs]e|copying|notice|changelog|requirements|(md5|sha\d*|check)sum)s?(?![a-z])", re.IGNORECASE
 )
+_STRUCTURED = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|xml|zip|tar|tgz)(\.(xz|gz|bz2|zst))?$", re.IGNORECASE)
 _LAYOUT = (
-    "Name each file <language>.txt, .txt.xz, .txt.gz, .txt.bz2 or .txt.zst, "
+    "Name each plain text file <language>.txt, .txt.xz, .txt.gz, .txt.bz2 or .txt.zst, "
     "or write data.text: [{path: FILE, language: CODE}]."
 )
 
@@ -41,6 +42,10 @@ def find_files(sources: Sequence[Source], languages: Sequence[str] | None) -> tu
             match = _NAME.fullmatch(location.base_name)
             language = source.language or (match and match["code"])
             if language and not location.is_folder() and (named or not _NOT_TEXT.match(location.base_name)):
+                if _STRUCTURED.search(location.base_name):
+                    raise UserError(
+                        f"{location} is not plain text by its name. Write its text out, a paragraph a line."
+                    )
                 found.append(RawFile(location, language))
             elif not location.base_name.startswith("."):
                 passed_over.append(location.name)

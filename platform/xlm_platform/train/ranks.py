@@ -34,10 +34,10 @@ def fit(run: Run, resume: Checkpoint | None, workers: Workers, scratch: str, sup
     """Train to the end, and `put` rank 0's events and any rank's UserError to the supervisor."""
 
     def on_each_rank() -> None:
-        rank, device = get_context().get_world_rank(), get_device()
+        rank = get_context().get_world_rank()
         torch.set_num_threads(max(1, int(workers.cpus)))
         try:
-            with _process_group(rank, workers.count, device):
+            with _plain_words(workers.gpu), _process_group(rank, workers.count, device := get_device()):
                 for event in work(run, resume, device, rank, workers.count, ray_batches):
                     if rank == 0:
                         ray.get(supervisor.put.remote(event))
@@ -55,6 +55,24 @@ def fit(run: Run, resume: Checkpoint | None, workers: Workers, scratch: str, sup
             name=uuid.uuid4().hex, storage_path=scratch, worker_runtime_env={"env_vars": _WORKER_VARIABLES}
         ),
     ).fit()
+
+
+@contextmanager
+def _plain_words(gpu: bool) -> Iterator[None]:
+    """Failures that a setting mends, and that running again would only repeat."""
+    if gpu and not torch.cuda.is_available():
+        raise UserError("Ray found a GPU that torch cannot use. Mend torch or the driver, or set cluster.device=cpu.")
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "The GPU is out of memory. Lower train.micro_batch or model.size, "
+            "or set train.activation_checkpointing=true."
+        ) from None
+    except torch._dynamo.exc.TorchDynamoException as error:
+        raise UserError(
+            f"torch.compile failed: {str(error).strip().splitlines()[0]} Set train.compile=false."
+        ) from error
 
 
 class _SharedDevices(Backend):

@@ -65,7 +65,9 @@ class Run:
             return cls(job, corpus, config, recipe.optimizer_config(job), recipe.first_plan(job, corpus))
         if stored.corpus_digest != corpus.digest:
             raise _refusal(job, ["data.text or data.languages (the text is not the same)"])
-        return cls(job, corpus, stored.config, stored.optimizer, recipe.extended(stored.plan, job))
+        # The momentum follows the run's length, so a short trial must not fix it for the long run after it.
+        optimizer = recipe.optimizer_config(job) if job.train.steps > stored.plan.end else stored.optimizer
+        return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job))
 
     @property
     def folder(self) -> Location:

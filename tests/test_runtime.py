@@ -1,0 +1,16 @@
+import socket
+
+import pytest
+
+from xlm_models.errors import UserError
+from xlm_platform.runtime import Runtime
+from xlm_platform.storage import Location
+
+
+@pytest.mark.parametrize(("address", "message"), [("localhost", "HOST:PORT"), ("127.0.0.1:{}", "Cannot join Ray")])
+def test_a_wrong_address_is_refused_at_once(tmp_path, monkeypatch, address, message):
+    with socket.socket() as ours:  # Bound and not listening, so a connection is refused.
+        ours.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address.format(ours.getsockname()[1]))
+        with pytest.raises(UserError, match=message), Runtime(Location.of(tmp_path)) as runtime:
+            runtime.start()
