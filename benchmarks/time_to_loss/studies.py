@@ -13,7 +13,7 @@ from benchmarks.time_to_loss.trial import PEER, Result, Trial
 # Each is the modern recipe with one change, and the factors on its default rate to try.
 ABLATIONS = {
     "another seed": ("train.seed=1", [1]),
-    "AdamW for Muon": ("train.optimizer=adamw", [0.25, 0.5, 1]),
+    "AdamW for Muon": ("train.optimizer=adamw", [0.25, 0.5]),
     "no language directions in the embeddings": ("model.init=unigram", [1]),
     "nor an output bias from unigram counts": ("model.init=normal", [1]),
     "no local attention": ("model.local_attention=0", [1]),
@@ -26,7 +26,7 @@ ABLATIONS = {
 FIRST_FACTOR = {"xlm-r": 2.0, PEER: 0.25}
 # For 4 × 256: the best batch of `tune`, and rates around half of its best one.
 PEER_ROWS = 8
-PEER_RATES = {"xlm-r": (1.5e-4, 3e-4, 6e-4), PEER: (5e-4, 1e-3, 2e-3)}
+PEER_RATES = {"xlm-r": (1.5e-4, 3e-4, 6e-4, 1.2e-3), PEER: (5e-4, 1e-3, 2e-3)}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -84,14 +84,14 @@ def widths(bench: Bench, seconds: float) -> None:
 
 
 def confirm(bench: Bench, seconds: float, picture: Path) -> None:
-    """At 4 × 256: each peer at three rates for the whole time, and `modern`, at its defaults, also for shares of it."""
+    """At 4 × 256: each peer at several rates for the whole time, and `modern`, at its defaults, also for shares of it."""
     size = "model.size=mini"
     trials = [
         Trial(name, seconds, (size, f"train.batch_size={PEER_ROWS}", f"train.lr={lr}"), looks=3)
         for name, own in PEER_RATES.items()
         for lr in own
     ]
-    trials += [Trial("modern", seconds / share, (size,), looks=3 if share == 1 else 1) for share in (1, 5, 10, 20, 40)]
+    trials += [Trial("modern", seconds / share, (size,), looks=3 if share == 1 else 1) for share in (1, 5, 10, 20)]
     results: dict[str, list[Result]] = defaultdict(list)
     for trial, result in zip(trials, together(bench.run, trials), strict=True):
         results[trial.contender].append(result)
