@@ -91,7 +91,9 @@ def confirm(bench: Bench, seconds: float, picture: Path) -> None:
         for name, own in PEER_RATES.items()
         for lr in own
     ]
-    trials += [Trial("modern", seconds / share, (size,), looks=3 if share == 1 else 1) for share in (1, 5, 10, 20)]
+    trials += [
+        Trial("modern", seconds / share, (size,), looks=3 if share == 1 else 1) for share in (1, 2.1, 5, 10, 20, 40)
+    ]
     results: dict[str, list[Result]] = defaultdict(list)
     for trial, result in zip(trials, together(bench.run, trials), strict=True):
         results[trial.contender].append(result)
