@@ -84,7 +84,7 @@ def widths(bench: Bench, seconds: float) -> None:
 
 
 def confirm(bench: Bench, seconds: float, picture: Path) -> None:
-    """At 4 × 256: each peer at several rates for the whole time, and `modern`, at its defaults, also for shares of it."""
+    """At 4 × 256: each peer at several rates for the whole time, and `modern` at its defaults for shares of it."""
     size = "model.size=mini"
     trials = [
         Trial(name, seconds, (size, f"train.batch_size={PEER_ROWS}", f"train.lr={lr}"), looks=3)
