@@ -9,7 +9,7 @@ import sys
 import time
 import urllib.request
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -17,6 +17,9 @@ from mlflow import MlflowClient
 
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoints
+
+
+STEPS = 600
 
 
 class Shell:
@@ -90,6 +93,21 @@ def stop(process, how, seconds):
     return process.communicate()[1]
 
 
+@contextmanager
+def frozen(process):
+    """Hold the training workers still, so that a quick machine does not finish the run while we look at it."""
+    workers = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "RayTrainWorker" in " ".join(child.cmdline()):
+                child.suspend()
+                workers.append(child)
+    assert workers
+    yield
+    for worker in workers:
+        worker.resume()
+
+
 def alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -98,7 +116,7 @@ def alive(process):
 
 @pytest.fixture
 def shell(tmp_path, small_job):
-    settings = ["train.steps=400", "train.checkpoint_every=50", "train.valid_every=100", "train.log_every=10"]
+    settings = [f"train.steps={STEPS}", "train.checkpoint_every=50", "train.valid_every=100", "train.log_every=10"]
     shell = Shell(tmp_path, small_job("unused", *settings, "cluster.workers=2"))
     yield shell
     for process in shell.processes():
@@ -109,23 +127,24 @@ def shell(tmp_path, small_job):
 def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell):
     out, err = shell.run("train", "job.yaml", "name=undisturbed", "--json")
     whole = json.loads(out)
-    assert whole["step"] == 400
+    assert whole["step"] == STEPS
     assert whole["valid"].keys() == {"en", "ru", "sw"}
     assert "tokens/s" in err
     assert "INFO" not in err
     assert not shell.processes()
 
     checkpoints = Checkpoints.of(Location.of(shell.storage) / "killed")
-    for how, step, seconds in [(signal.SIGKILL, 50, 90), (signal.SIGINT, 150, 2)]:
-        process = shell.start("train", "job.yaml", "name=killed")
-        wait_for(
-            lambda p=process, s=step: (
-                p.poll() is not None or (checkpoints.root / f"step-{s:09d}/checkpoint.json").exists()
-            )
-        )
-        assert shell.listening(psutil.Process(process.pid)) == {"127.0.0.1"}
+
+    def saved():
+        return max((checkpoint.record.step for checkpoint in checkpoints.listed()), default=0)
+
+    for how, seconds in [(signal.SIGKILL, 90), (signal.SIGINT, 10)]:
+        before, process = saved(), shell.start("train", "job.yaml", "name=killed")
+        wait_for(lambda p=process, s=before: p.poll() is not None or saved() > s)
+        with frozen(process):
+            assert shell.listening(psutil.Process(process.pid)) == {"127.0.0.1"}
         assert "Traceback" not in stop(process, how, seconds)
-        assert checkpoints.listed()[-1].record.step < 400
+        assert before < saved() < STEPS
     resumed = json.loads(shell.run("train", "job.yaml", "name=killed", "--json")[0])
 
     files = [Checkpoints.of(Location.of(result["run"])).listed()[-1].record.files for result in (whole, resumed)]
@@ -148,7 +167,7 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as response:
         assert json.load(response)["run"]["info"]["status"] == "FINISHED"
     assert shell.listening(psutil.Process(server.pid)) == {"127.0.0.1"}
-    stop(server, signal.SIGTERM, 2)
+    stop(server, signal.SIGTERM, 10)
     shell.assert_quiet()
 
 

@@ -1,7 +1,9 @@
 """Start a run on Ray Train, and bring its events back to this process."""
 
+import os
 import queue
 from collections.abc import Generator
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -23,7 +25,8 @@ def train_on_ray(run: Run, resume: Checkpoint | None, runtime: Runtime) -> Gener
     if runtime.embedded and not workers.gpu:
         _check_memory(workers.count * memory_bytes(run, workers.count, None))
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    supervisor: Any = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=4, label_selector=here).remote()
+    actor = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=4, label_selector=here)
+    supervisor: Any = actor.remote(_identity(os.getpid()))
     try:
         finished = supervisor.fit.remote(run, resume, workers, runtime.scratch)
         while (event := ray.get(supervisor.get.remote())) is not None:
@@ -45,13 +48,22 @@ def _check_memory(needed: int) -> None:
         )
 
 
+def _identity(pid: int) -> tuple[int, float] | None:
+    """What tells a living process from any other."""
+    with suppress(psutil.NoSuchProcess):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return pid, process.create_time()
+    return None
+
+
 class Supervisor:
     """An actor that owns the Ray Train run, so that ending it ends the run, and passes rank 0's events on.
 
     `ray.train.report` would not do for those: it is a barrier that is polled, and it ends in Ray's controller.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, driver: tuple[int, float]) -> None:
+        self.driver = driver if _identity(driver[0]) == driver else None  # Another container's is out of sight.
         self.events: queue.SimpleQueue[Event | UserError | None] = queue.SimpleQueue()
 
     def fit(self, run: Run, resume: Checkpoint | None, workers: Workers, scratch: str) -> None:
@@ -63,6 +75,9 @@ class Supervisor:
             self.put(None)
 
     def put(self, event: Event | UserError | None) -> None:
+        # Workers outlive a killed driver by seconds, and must not save into a run whose lock is free again.
+        if self.driver and _identity(self.driver[0]) != self.driver:
+            raise RuntimeError("The command that started this run is gone.")
         self.events.put(event)
 
     def get(self) -> Event | UserError | None:
