@@ -1,12 +1,15 @@
 # Each target sets up what it needs in .venv. PYTHON picks the interpreter (3.11 or later).
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo xlm test lint benchmark gpu
 
 demo: .venv/demo
 	$(BIN)/xlm demo
+
+# With the `xlm` extra, for BPE vocabularies.
+xlm: .venv/xlm
 
 test: .venv/dev
 	$(BIN)/pytest
@@ -28,6 +31,14 @@ gpu:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/demo .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[$(@F)]'
+# fastBPE does not declare what it needs to build, and takes a C++ compiler.
+.venv/fastbpe: | $(BIN)/python
+	$(INSTALL) cython setuptools wheel
+	$(INSTALL) --no-build-isolation fastbpe
+	touch $@
+
+.venv/xlm .venv/dev: .venv/fastbpe
+
+.venv/demo .venv/xlm .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$(@F)]'
 	touch $@

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from xlm_models import hardware
+from xlm_models.batch import IGNORED, Batch
 from xlm_models.config import OptimizerConfig
-from xlm_models.objectives import IGNORED, Batch
 
 
 def stock_inputs(batch: Batch[Tensor]) -> dict[str, Tensor]:
-    labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
-    return {"input_ids": batch.tokens, "labels": labels}
+    inputs = {"input_ids": batch.tokens, "labels": batch.labels}
+    if batch.positions is not None:
+        inputs["labels"] = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
+    if batch.languages is not None:
+        inputs["langs"] = batch.languages.expand_as(batch.tokens).contiguous()
+    return inputs if batch.places is None else inputs | {"position_ids": batch.places}
 
 
 def plain_step(model: nn.Module, device: torch.device) -> Callable[[dict[str, Tensor], float], None]:

@@ -19,8 +19,10 @@ from torch import Tensor
 
 from benchmarks.step_contenders import CONTENDERS, HAS_TRAINER
 from xlm_models import hardware
+from xlm_models.batch import Batch
 from xlm_models.config import SIZES, EncoderConfig
-from xlm_models.objectives import MASK_RATE, Batch, mask_tokens
+from xlm_models.objectives import MASK_RATE, PAIR_OPENERS, make_batch
+from xlm_models.step import as_tensor
 from xlm_models.tokenizers import SpecialIds
 
 
@@ -32,24 +34,39 @@ class Shape:
     seq_len: int
     warm_up_steps: int
     timed_steps: int
+    xlm: str | None = None  # An objective of XLM's model. None: XLM-R.
 
     @property
     def config(self) -> EncoderConfig:
         layers, width, heads = SIZES[self.size]
-        return EncoderConfig(self.vocab_size, layers, width, heads, 4 * width, self.seq_len)
+        config = EncoderConfig(self.vocab_size, layers, width, heads, 4 * width, self.seq_len)
+        if not self.xlm:
+            return config
+        return replace(config, layout="xlm", norm_eps=1e-12, objectives=(self.xlm,), languages=tuple("abcdefghijklmno"))
 
     def batches(self) -> list[Batch[Tensor]]:
-        ids, rng = SpecialIds.xlm_r(self.vocab_size), np.random.default_rng(0)
-        rows = rng.integers(
-            ids.words.start, ids.words.stop, (self.warm_up_steps + self.timed_steps, self.rows, self.seq_len)
-        )
-        rows[..., 0] = ids.bos
-        return [Batch(*map(torch.tensor, mask_tokens(batch, ids, [step]))) for step, batch in enumerate(rows)]
+        return [self._batch(step).map(as_tensor) for step in range(self.warm_up_steps + self.timed_steps)]
+
+    def _batch(self, step: int) -> Batch[np.ndarray]:
+        ids, rng = (SpecialIds.xlm if self.xlm else SpecialIds.xlm_r)(self.vocab_size), np.random.default_rng(step)
+        rows = rng.integers(ids.words.start, ids.words.stop, (self.rows, self.seq_len))
+        languages = rng.integers(0, 15, (self.rows, 2 if self.xlm == "tlm" else 1)) if self.xlm else None
+        if self.xlm == "tlm":  # Padded as in a bucket, for every contender.
+            rows = rows[:, PAIR_OPENERS:]
+            for row in rows:
+                end = len(row) - rng.integers(0, 1 + self.seq_len // 11)
+                row[[end // 2, end - 1]], row[end:] = ids.eos, ids.pad
+        elif not self.xlm:
+            rows[:, 0] = ids.bos
+        return make_batch(self.xlm or "mlm", rows, ids, [step], languages=languages)
 
 
 SHAPES = {
     "mini": Shape("mini", 32_000, 32, 128, warm_up_steps=2, timed_steps=8),
     "base": Shape("base", 250_002, 4, 512, warm_up_steps=1, timed_steps=2),
+    "xlm-mlm": Shape("mini", 32_000, 16, 256, warm_up_steps=2, timed_steps=6, xlm="mlm"),
+    "xlm-clm": Shape("mini", 32_000, 16, 256, warm_up_steps=2, timed_steps=4, xlm="clm"),
+    "xlm-tlm": Shape("mini", 32_000, 64, 64, warm_up_steps=2, timed_steps=6, xlm="tlm"),
     "base-gpu": Shape("base", 250_002, 64, 512, warm_up_steps=5, timed_steps=30),
 }
 
@@ -107,8 +124,11 @@ def compare(shape: Shape, contenders: list[str], rounds: int, device: torch.devi
         name: [statistics.median(column) for column in zip(*runs, strict=True)] for name, runs in results.items()
     }
     config, (first_rate, first_peak) = shape.config, medians[contenders[0]]
-    flops = config.flops_per_token(shape.seq_len, MASK_RATE)
-    print(f"\n{config.layers} × {config.width}, vocabulary {config.vocab_size:,}, {flops / 1e6:,.0f} MFLOP a token\n")
+    flops = config.flops_per_token(shape.seq_len, 1 if shape.xlm == "clm" else MASK_RATE)
+    print(
+        f"\n{config.layout} {config.objectives[0]}, {config.layers} × {config.width}, "
+        f"vocabulary {config.vocab_size:,}, {flops / 1e6:,.0f} MFLOP a token\n"
+    )
     print(
         "| contender | batch | tokens/s | peak GiB | of matmul rate | our speed | our memory |"
         "\n|---|---|--:|--:|--:|--:|--:|"

@@ -15,11 +15,12 @@ from torch.nn import functional as F
 
 from benchmarks.plain_loop import plain_step, stock_inputs
 from xlm_models import hardware
+from xlm_models.batch import Batch
 from xlm_models.config import EncoderConfig, OptimizerConfig
-from xlm_models.heads import MaskedLM
+from xlm_models.heads import LanguageModel
 from xlm_models.huggingface.config import to_hf_config
-from xlm_models.objectives import Batch
 from xlm_models.step import Step
+from xlm_models.tokenizers import SpecialIds
 
 LR = 1e-4
 HAS_TRAINER = importlib.util.find_spec("accelerate") is not None  # The Trainer needs it.
@@ -28,31 +29,42 @@ Tick = Callable[[], None]
 
 def ours(config: EncoderConfig, batches: list[Batch[Tensor]], device: torch.device, tick: Tick) -> None:
     rows, seq_len = batches[0].tokens.shape
-    step = Step(MaskedLM.initialised(config, 0).to(device), OptimizerConfig(), hardware.Execution(), rows, seq_len)
+    step = Step(LanguageModel.initialised(config, 0).to(device), OptimizerConfig(), hardware.Execution(), rows, seq_len)
     for index, batch in enumerate(batches):
-        step(Batch(*(part.pin_memory() for part in batch)) if device.type == "cuda" else batch, LR, index)
+        step(batch.map(torch.Tensor.pin_memory) if device.type == "cuda" else batch, LR, index)
         tick()
 
 
 def stock(config: EncoderConfig, batches: list[Batch[Tensor]], device: torch.device, tick: Tick) -> None:
     """transformers' model as it comes, under its Trainer."""
-    from transformers import XLMRobertaConfig, XLMRobertaForMaskedLM
-
-    model = XLMRobertaForMaskedLM(XLMRobertaConfig(**to_hf_config(config)))
-    _train(model, [stock_inputs(batch) for batch in batches], device, tick)
+    _train(_their_model(config), [stock_inputs(batch) for batch in batches], device, tick)
 
 
 def targets_only(config: EncoderConfig, batches: list[Batch[Tensor]], device: torch.device, tick: Tick) -> None:
     """The same model and Trainer, projecting only the targets onto the vocabulary, as fairseq and XLM do."""
-    from transformers import XLMRobertaConfig, XLMRobertaForMaskedLM
 
-    class TargetsOnly(XLMRobertaForMaskedLM):
-        def forward(self, tokens: Tensor, positions: Tensor, labels: Tensor) -> dict[str, Tensor]:
-            states = self.roberta(tokens).last_hidden_state.take_along_dim(positions[..., None], dim=1)
-            return {"loss": F.cross_entropy(self.lm_head(states).flatten(0, 1), labels.flatten())}
+    class TargetsOnly(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = _their_model(config)
 
-    model = TargetsOnly(XLMRobertaConfig(**to_hf_config(config)))
-    _train(model, [batch._asdict() for batch in batches], device, tick)
+        def forward(self, labels: Tensor, positions: Tensor | None = None, **inputs: Tensor) -> dict[str, Tensor]:
+            states = self.model.base_model(**{k: v for k, v in inputs.items() if k != "num_items_in_batch"})[0]
+            states = states if positions is None else states.take_along_dim(positions[..., None], dim=1)
+            head = self.model.pred_layer.proj if config.layout == "xlm" else self.model.lm_head
+            return {"loss": F.cross_entropy(head(states).flatten(0, 1), labels.flatten())}
+
+    slots = [
+        {name: part for name, part in batch.arrays().items() if name in ("positions", "labels")} for batch in batches
+    ]
+    _train(TargetsOnly(), [stock_inputs(batch) | own for batch, own in zip(batches, slots, strict=True)], device, tick)
+
+
+def _their_model(config: EncoderConfig) -> Any:
+    from transformers import AutoConfig, AutoModelForMaskedLM
+
+    ids = (SpecialIds.xlm if config.layout == "xlm" else SpecialIds.xlm_r)(config.vocab_size)
+    return AutoModelForMaskedLM.from_config(AutoConfig.for_model(**to_hf_config(config, ids)))
 
 
 def _train(model: Any, batches: list[dict[str, Tensor]], device: torch.device, tick: Tick) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +31,8 @@ def real_lines(django_corpus):
 
 @pytest.fixture(scope="session")
 def tokenizer(real_lines):
-    from xlm_models.tokenizers.learn_unigram import count_characters, learn_unigram
+    from xlm_models.tokenizers.alphabet import count_characters
+    from xlm_models.tokenizers.learn_unigram import learn_unigram
 
     characters = {code: count_characters(lines) for code, lines in real_lines.items()}
     return learn_unigram([line for lines in real_lines.values() for line in lines], characters, 5000)
@@ -49,3 +51,25 @@ def small_job(django_corpus, tmp_path_factory):
         "train": {"steps": 12, "batch_size": 8, "seq_len": 32, "log_every": 1, "valid_every": 4, "checkpoint_every": 4},
     }
     return lambda name, *overrides: load_job(settings | {"name": name}, overrides)
+
+
+@pytest.fixture(scope="session")
+def django_bitext(tmp_path_factory):
+    """Django's messages beside their Russian and Swahili translations, as OPUS files."""
+    import django
+    import polib
+
+    folder = tmp_path_factory.mktemp("bitext")
+    for code in ("ru", "sw"):
+        catalogues = sorted(Path(django.__file__).parent.glob(f"**/locale/{code}/LC_MESSAGES/*.po"))
+        entries = [entry for path in catalogues for entry in polib.pofile(str(path)) if entry.msgstr]
+        for side, field in [("en", "msgid"), (code, "msgstr")]:
+            lines = [" ".join(getattr(entry, field).split()) + "\n" for entry in entries]
+            (folder / f"Django.en-{code}.{side}").write_text("".join(lines), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def xlm_job(small_job, django_bitext):
+    """The same with XLM's recipe and bitext."""
+    return lambda name, *overrides: small_job(name, "recipe=xlm", f"data.parallel={django_bitext}", *overrides)

@@ -3,17 +3,19 @@
 import pytest
 import torch
 
-from benchmarks import step_contenders
+from benchmarks import claims, step_contenders
 from benchmarks.step import Shape, measure
 from benchmarks.time_to_loss.trial import PEER, Trial, run_trial
 from tests.corpus.helpers import prepared
 
 
-@pytest.mark.parametrize("trainer", [True, False])
+@pytest.mark.parametrize(("trainer", "xlm"), [(True, None), (False, None), (True, "clm"), (True, "tlm")])
 @pytest.mark.parametrize("contender", step_contenders.CONTENDERS)
-def test_each_contender_of_the_step_benchmark_runs(contender, trainer, monkeypatch):
+def test_each_contender_of_the_step_benchmark_runs(contender, trainer, xlm, monkeypatch):
     monkeypatch.setattr(step_contenders, "HAS_TRAINER", trainer)
-    rate, peak = measure(contender, Shape("tiny", 100, 2, 16, warm_up_steps=1, timed_steps=2), torch.device("cpu"))
+    rate, peak = measure(
+        contender, Shape("tiny", 100, 2, 16, warm_up_steps=1, timed_steps=2, xlm=xlm), torch.device("cpu")
+    )
     assert rate > 0 < peak
 
 
@@ -25,3 +27,8 @@ def test_contenders_against_time_are_scored_on_the_same_targets(small_job):
     ]
     assert len({result.unigram_loss for result in results}) == 1
     assert all(list(result.languages) == ["en", "ru", "sw"] for result in results)
+
+
+def test_the_study_of_tlm_scores_both_languages_beside_both_translations(xlm_job):
+    results = claims.accuracy_beside_translations(xlm_job("claim", "data.languages=[en,sw]", "train.steps=4"))
+    assert [name.split()[::3] for name in results] == [["en", "true"], ["en", "wrong"], ["sw", "true"], ["sw", "wrong"]]

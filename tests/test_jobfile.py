@@ -1,6 +1,7 @@
 import pytest
 
 from xlm_models.errors import UserError
+from xlm_platform.corpus.manifest import Corpus, Vocabulary
 from xlm_platform.jobfile import TEMPLATES, load_job, write_template
 from xlm_platform.storage import without_secrets
 from xlm_platform.train.recipe import encoder_config
@@ -35,6 +36,19 @@ def test_paths_count_from_where_they_were_written(load, tmp_path, monkeypatch):
     assert load_job(job) == job
 
 
+def test_a_recipe_fills_in_only_what_is_not_given(load):
+    job = load("recipe: xlm\ndata: {text: a, parallel: b}\nvocab: {alpha: 0.9}")
+    assert (job.data.alpha, job.data.unit, job.vocab.kind, job.vocab.alpha) == (0.7, "lines", "bpe", 0.9)
+    assert (job.train.seq_len, job.train.patience, job.train.objectives) == (256, 10, {"mlm": 1, "tlm": 1})
+    other = load_job(job, ["recipe=xlm-r", "data.parallel="])
+    assert (other.data.alpha, other.vocab.kind, other.train.patience, other.train.objectives) == (
+        0.3,
+        "unigram",
+        0,
+        {"mlm": 1},
+    )
+
+
 def test_overrides(load):
     job = load(
         "data: {text: a}\nmodel: {size: tiny, dropout: 0.2}",
@@ -62,6 +76,12 @@ def test_overrides(load):
         ("model.heads=7", "768 cannot be split into 7 heads"),
         ("cluster.workers=300", "less than one row for each"),
         ("train.warmup_steps=200000", "more than train.steps"),
+        ("train.objectives={tlm: 1}", "needs bitext in data.parallel"),
+        ("train.objectives={clm: 1}", "clm needs recipe: xlm"),
+        ("train.objectives={mlm: 0}", "some objective a weight above 0"),
+        ("vocab={codes: c, size: 100}", "leave out vocab.kind and vocab.size"),
+        ("model.form=x", "Did you mean model.from?"),
+        ("data={aliases: {swh: sw}, languages: [swh]}", "renames; write sw"),
         ("name=../x", "names the run's folder"),
         ("name=prepared", "taken"),
         ("train.steps", "Write key=value"),
@@ -99,7 +119,8 @@ def test_templates_load_and_never_overwrite(template, tmp_path):
 
 def test_base_has_the_published_size():
     # transformers counts 278,295,186, with two unused positions and a token type.
-    assert encoder_config(load_job(TEMPLATES / "xlm-r-base.yaml"), 250_002).parameters == 278_295_186 - 3 * 768
+    corpus = Corpus("", Vocabulary("", "", 250_002), {}, {}, "")
+    assert encoder_config(load_job(TEMPLATES / "xlm-r-base.yaml"), corpus).parameters == 278_295_186 - 3 * 768
 
 
 def test_passwords_are_dropped_from_uris():

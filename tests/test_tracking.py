@@ -49,7 +49,7 @@ def test_records_that_fail_arrive_later_in_order(open_run, monkeypatch):
 def test_any_language_code_can_be_logged(open_run):
     codes = ["sr@latin", "sr_latin", "zh-Hans", "a/../b", "中文", "[red]"]
     with open_run() as tracker:
-        tracker.metrics(1, validation_metrics(dict.fromkeys(codes, Score(1, 0, 2, 9)), {}))
+        tracker.metrics(1, validation_metrics({"mlm": dict.fromkeys(codes, Score(1, 0, 2, 9))}, {}))
     names = tracker.client.get_run(tracker.run_id).data.metrics
     assert len([name for name in names if name.startswith("valid_loss/")]) == len(codes)
 

@@ -1,1 +1,1 @@
-"""The mathematics of XLM-R: encoder, objective, loss, optimizer step, tokenizer and the Hugging Face formats."""
+"""The mathematics of XLM and XLM-R: encoder, objectives, loss, step, tokenizers and the Hugging Face formats."""

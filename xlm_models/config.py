@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from xlm_models.batch import Objective
+from xlm_models.errors import UserError
+
 # xlm-r: post-LN blocks after a normalised embedding. xlm-r-xl: pre-LN blocks and a final norm.
+# xlm: XLM-R's blocks, with language embeddings before them and nothing but the projection after them.
 # modern: ModernBERT's pre-LN blocks with RoPE and GeGLU, and no biases but the output's.
-Layout = Literal["xlm-r", "xlm-r-xl", "modern"]
+Layout = Literal["xlm", "xlm-r", "xlm-r-xl", "modern"]
 
 # The most logits alive at once. Each chunk reads and writes the whole [V, W] gradient, so small chunks are slow.
 CPU_LOGITS, GPU_LOGITS = 3 << 24, 1 << 29
@@ -44,6 +48,8 @@ class EncoderConfig:
     dropout: float = 0.1
     norm_eps: float = 1e-5
     layout: Layout = "xlm-r"
+    objectives: tuple[Objective, ...] = ("mlm",)  # What it is trained on, which decides what it can be asked.
+    languages: tuple[str, ...] = ()  # The code of each language embedding. The xlm layout alone.
     # The modern layout alone. In a local layer a token sees half of the window to each side.
     local_layers: tuple[int, ...] = ()
     local_window: int = 128
@@ -56,18 +62,37 @@ class EncoderConfig:
 
     @property
     def pre_norm(self) -> bool:
-        return self.layout != "xlm-r"
+        return self.layout in ("xlm-r-xl", "modern")
+
+    @property
+    def causal(self) -> bool:
+        """Whether it has only ever looked to the left."""
+        return self.objectives == ("clm",)
+
+    def language_row(self, code: str | None) -> int:
+        if code not in self.languages:
+            problem = "needs the text's language" if code is None else f"has none for {code}"
+            raise UserError(
+                f"This model has language embeddings, and {problem}. Give --lang (in Python, lang) "
+                f"as one of: {', '.join(self.languages)}."
+            )
+        return self.languages.index(code)
 
     @property
     def embedding_parameters(self) -> int:
-        return (self.vocab_size + (0 if self.modern else self.max_len)) * self.width
+        return (self.vocab_size + len(self.languages) + (0 if self.modern else self.max_len)) * self.width
 
     @property
     def parameters(self) -> int:
-        matrices = self.layers * self._block_matrices + self.width**2
-        gains = (2 * self.layers + 2) * self.width
-        biases = 0 if self.modern else gains + self.layers * (5 * self.width + self.ffn_width) + self.width
+        head = self._head_layers
+        matrices = self.layers * self._block_matrices + head * self.width**2
+        gains = (2 * self.layers + 1 + head) * self.width
+        biases = 0 if self.modern else gains + self.layers * (5 * self.width + self.ffn_width) + head * self.width
         return self.embedding_parameters + matrices + gains + biases + self.vocab_size
+
+    @property
+    def _head_layers(self) -> int:
+        return int(self.layout != "xlm")
 
     @property
     def _block_matrices(self) -> int:
@@ -80,7 +105,7 @@ class EncoderConfig:
         """
         block = self._block_matrices + 2 * seq_len * self.width
         keys_values = 2 * self.width**2
-        head = self.width**2 + self.width * self.vocab_size
+        head = self._head_layers * self.width**2 + self.width * self.vocab_size
         return 6 * ((self.layers - 1) * block + keys_values + target_rate * (block - keys_values + head))
 
     @property

@@ -23,11 +23,15 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return F.dropout(x, p) if p else x
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, p: float) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, p: float, causal: bool = False
+) -> Tensor:
     """softmax(QKᵀ / √d) V on [rows, heads, length, d]. `visible` broadcasts to [rows, heads, queries, keys]."""
-    if p and visible is None and eager_on_cpu(query) and query.dtype == torch.float32:
-        return _Attention.apply(query, key, value, p)
-    return F.scaled_dot_product_attention(query, key, value, visible, dropout_p=p)
+    if p and eager_on_cpu(query) and query.dtype == torch.float32:
+        if causal:
+            visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+        return _Attention.apply(query, key, value, visible, p)
+    return F.scaled_dot_product_attention(query, key, value, visible, dropout_p=p, is_causal=causal)
 
 
 def _draw_keep(shape: torch.Size, p: float) -> tuple[Tensor, float]:
@@ -60,16 +64,18 @@ class _Attention(torch.autograd.Function):
     """Keeps 5 bytes for each attention weight where autograd would keep 12."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, p: float) -> Tensor:
         query, key, value = query.contiguous() * query.shape[-1] ** -0.5, key.contiguous(), value.contiguous()
         weights = query @ key.mT
+        if visible is not None:
+            weights += torch.where(visible, 0.0, -torch.inf)
         torch.softmax(weights, -1, out=weights)
         keep, ctx.scale = _draw_keep(weights.shape, p)
         ctx.save_for_backward(query, key, value, weights, keep)
         return _masked(weights, keep, ctx.scale) @ value
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         query, key, value, weights, keep = ctx.saved_tensors
         grad = grad.contiguous()
         kept = _masked(weights, keep, ctx.scale)
@@ -77,4 +83,4 @@ class _Attention(torch.autograd.Function):
         # Through dropout and softmax at once: with g = kept ⊙ (grad Vᵀ), the scores' gradient is g - weights Σg.
         scores = (grad @ value.mT).mul_(kept)
         scores.addcmul_(weights, scores.sum(-1, keepdim=True), value=-1)
-        return (scores @ key).mul_(query.shape[-1] ** -0.5), scores.mT @ query, grad_value, None
+        return (scores @ key).mul_(query.shape[-1] ** -0.5), scores.mT @ query, grad_value, None, None

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from xlm_models.batch import Inputs
 from xlm_models.config import EncoderConfig
 from xlm_models.dropout import attention, dropout, eager_on_cpu
 
@@ -39,7 +40,7 @@ class SelfAttention(nn.Module):
         self.qkv = linear(config, config.width, 3 * config.width)
         self.out = linear(config, config.width, config.width)
 
-    def forward(self, x: Tensor, visible: Tensor | None, positions: Tensor | None, p: float) -> Tensor:
+    def forward(self, x: Tensor, visible: Tensor | None, causal: bool, positions: Tensor | None, p: float) -> Tensor:
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self._project(x, positions))
         key_places = torch.arange(x.shape[1], device=x.device)[None]
         query_places = key_places if positions is None else positions
@@ -49,7 +50,9 @@ class SelfAttention(nn.Module):
             near = (query_places[:, None, :, None] - key_places).abs() <= self.reach
             # Padding sees itself, since a query that sees nothing gives NaN in some kernels.
             visible = near if visible is None else (near & visible) | (query_places[:, None, :, None] == key_places)
-        mixed = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, p)
+        if causal and positions is not None:
+            visible, causal = key_places <= positions[:, None, :, None], False
+        mixed = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, p, causal)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
     def _project(self, x: Tensor, positions: Tensor | None) -> tuple[Tensor, ...]:
@@ -87,12 +90,12 @@ class Block(nn.Module):
         self.attention_norm = nn.Identity() if config.modern and index == 0 else norm(config)
         self.ffn, self.ffn_norm = FeedForward(config), norm(config)
 
-    def forward(self, x: Tensor, visible: Tensor | None, positions: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, visible: Tensor | None, causal: bool, positions: Tensor | None) -> Tensor:
         p = self.config.dropout if self.training else 0.0
         if self.config.pre_norm:
-            x = select(x, positions) + dropout(self.attention(self.attention_norm(x), visible, positions, p), p)
+            x = select(x, positions) + dropout(self.attention(self.attention_norm(x), visible, causal, positions, p), p)
             return x + dropout(self.ffn(self.ffn_norm(x)), p)
-        x = self.attention_norm(select(x, positions) + dropout(self.attention(x, visible, positions, p), p))
+        x = self.attention_norm(select(x, positions) + dropout(self.attention(x, visible, causal, positions, p), p))
         return self.ffn_norm(x + dropout(self.ffn(x), p))
 
 
@@ -102,13 +105,17 @@ class Embeddings(nn.Module):
         self.dropout = config.dropout
         self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
         self.positions = None if config.modern else nn.Parameter(torch.empty(config.max_len, config.width))
+        self.languages = nn.Parameter(torch.empty(len(config.languages), config.width)) if config.languages else None
         self.norm = nn.Identity() if config.layout == "xlm-r-xl" else norm(config)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, languages: Tensor | None, places: Tensor | None) -> Tensor:
         # Autograd adds a sparse gradient into the tied projection's dense one, which saves a second table of zeros.
         x = F.embedding(tokens, self.tokens, sparse=eager_on_cpu(tokens))
         if self.positions is not None:
-            x = x + self.positions[: tokens.shape[1]]
+            x = x + (self.positions[: tokens.shape[1]] if places is None else F.embedding(places, self.positions))
+        if self.languages is not None:
+            assert languages is not None, "this model needs each token's language"
+            x = x + F.embedding(languages, self.languages)
         return dropout(self.norm(x), self.dropout if self.training else 0.0)
 
 
@@ -120,18 +127,20 @@ class Encoder(nn.Module):
         self.final_norm = norm(config) if config.pre_norm else nn.Identity()
         self.recompute = False  # Activation checkpointing: keep only each block's input for the backward pass.
 
-    def forward(
-        self, tokens: Tensor, real: Tensor | None = None, positions: Tensor | None = None, layers: int | None = None
-    ) -> Tensor:
-        """The states [B, L, W] after `layers` blocks (default: all). `real` [B, L] is false on padding.
+    def forward(self, inputs: Inputs[Tensor], layers: int | None = None) -> Tensor:
+        """The states [B, L, W] after `layers` blocks (default: all), or [B, T, W] at the inputs' positions.
 
-        With `positions` [B, T] the result is [B, T, W]. Nothing reads the last block's other outputs, so it
-        computes queries and the feed-forward layer for those positions alone.
+        Nothing reads the last block's other outputs, so it computes queries and the feed-forward layer for those
+        positions alone.
         """
         depth = len(self.blocks) if layers is None else layers
-        visible = None if real is None else real[:, None, None, :]
-        x = self.embeddings(tokens)
+        # Padding comes last, so a causal mask hides it already.
+        visible = None if inputs.real is None or inputs.causal else inputs.real[:, None, None, :]
+        x = self.embeddings(inputs.tokens, inputs.languages, inputs.places)
         for index in range(depth):
-            block, inputs = self.blocks[index], (x, visible, positions if index == depth - 1 else None)
-            x = checkpoint(block, *inputs, use_reentrant=False) if self.recompute and self.training else block(*inputs)
+            block, call = (
+                self.blocks[index],
+                (x, visible, inputs.causal, inputs.positions if index == depth - 1 else None),
+            )
+            x = checkpoint(block, *call, use_reentrant=False) if self.recompute and self.training else block(*call)
         return self.final_norm(x) if depth == len(self.blocks) else x

@@ -7,8 +7,9 @@ from typing import Literal
 
 import torch
 
-from xlm_models.heads import MaskedLM
-from xlm_models.objectives import Batch, target_slots
+from xlm_models.batch import Batch
+from xlm_models.heads import LanguageModel
+from xlm_models.objectives import target_slots
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,7 +40,7 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, None if precision == "fp32" else DTYPES[precision], enabled=precision != "fp32")
 
 
-def compile_in_place(model: MaskedLM) -> None:
+def compile_in_place(model: LanguageModel) -> None:
     """Compile each part by itself: all blocks share one graph, and DDP exchanges gradients between them."""
     torch._dynamo.config.optimize_ddp = False  # It would cut the graphs again.
     # Each kind of block is compiled for each shape that the schedules bring.
@@ -57,21 +58,22 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, -1)
 
 
-def find_micro_batch(model: MaskedLM, seq_len: int, most: int, mask_rate: float, precision: Precision) -> int:
+def find_micro_batch(model: LanguageModel, seq_len: int, most: int, target_rate: float, precision: Precision) -> int:
     """The rows, up to `most`, to pass at once: an estimate, halved on a GPU until a trial pass fits."""
     device, recompute = model.device, model.encoder.recompute
     if device.type == "cpu":
         return min(most, model.config.micro_batch(seq_len, None, recompute))
     rows = min(most, model.config.micro_batch(seq_len, torch.cuda.mem_get_info(device)[1], recompute))
-    while rows > 1 and not fits(model, rows, seq_len, mask_rate, precision):
+    while rows > 1 and not fits(model, rows, seq_len, target_rate, precision):
         rows //= 2
     return rows
 
 
-def fits(model: MaskedLM, rows: int, seq_len: int, mask_rate: float, precision: Precision) -> bool:
+def fits(model: LanguageModel, rows: int, seq_len: int, target_rate: float, precision: Precision) -> bool:
     device = model.device
-    targets = torch.zeros(rows, target_slots(seq_len, mask_rate), dtype=torch.int64, device=device)
-    batch = Batch(targets.new_zeros(rows, seq_len), targets, targets)
+    targets = torch.zeros(rows, target_slots(seq_len, target_rate), dtype=torch.int64, device=device)
+    tokens = targets.new_zeros(rows, seq_len)
+    batch = Batch(tokens, targets, languages=tokens, labels=targets)
     try:
         # Stands in for what a real step also holds: Adam's moments, summed gradients and DDP's buckets.
         ballast = torch.empty(model.config.state_bytes, dtype=torch.uint8, device=device)

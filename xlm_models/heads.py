@@ -1,34 +1,36 @@
-"""The encoder with its masked-language-model head."""
+"""The encoder with its language-model head."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from xlm_models.batch import IGNORED, Batch, Inputs
 from xlm_models.config import EncoderConfig
 from xlm_models.encoder import Encoder, linear, norm
 from xlm_models.loss import linear_cross_entropy, score
-from xlm_models.objectives import IGNORED, Batch
 
 INIT_STD = 0.02
 
 
 class Head(nn.Module):
-    """Dense, GELU and LayerNorm, then a projection that is tied to the token embeddings."""
+    """Dense, GELU and LayerNorm, which XLM does without, then a projection that is tied to the token embeddings."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.dense = linear(config, config.width, config.width)
-        self.norm = norm(config)
+        self.bare = config.layout == "xlm"
+        if not self.bare:
+            self.dense = linear(config, config.width, config.width)
+            self.norm = norm(config)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def transform(self, states: Tensor) -> Tensor:
-        return self.norm(F.gelu(self.dense(states)))
+        return states if self.bare else self.norm(F.gelu(self.dense(states)))
 
     def forward(self, states: Tensor, embeddings: Tensor, labels: Tensor, scale: Tensor) -> Tensor:
         return linear_cross_entropy(self.transform(states), embeddings, self.bias, labels, scale)
 
 
-class MaskedLM(nn.Module):
+class LanguageModel(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config = config
@@ -36,8 +38,8 @@ class MaskedLM(nn.Module):
         self.head = Head(config)
 
     @classmethod
-    def initialised(cls, config: EncoderConfig, seed: int) -> "MaskedLM":
-        """Matrices from N(0, 0.02), zero biases and unit gains."""
+    def initialised(cls, config: EncoderConfig, seed: int) -> "LanguageModel":
+        """Matrices from N(0, 0.02), zero biases and unit gains; but XLM has its own way."""
         with torch.device("meta"):
             model = cls(config)
         generator = torch.Generator().manual_seed(seed)
@@ -46,10 +48,12 @@ class MaskedLM(nn.Module):
                 nn.init.normal_(parameter, std=INIT_STD, generator=generator)
             else:
                 nn.init.constant_(parameter, 0.0 if name.endswith("bias") else 1.0)
+        if config.layout == "xlm":
+            _initialise_as_xlm(model, generator)
         return model
 
     @classmethod
-    def from_weights(cls, config: EncoderConfig, weights: dict[str, Tensor]) -> "MaskedLM":
+    def from_weights(cls, config: EncoderConfig, weights: dict[str, Tensor]) -> "LanguageModel":
         with torch.device("meta"):
             model = cls(config)
         model.load_state_dict(weights, assign=True)
@@ -60,17 +64,28 @@ class MaskedLM(nn.Module):
         return self.head.bias.device
 
     def forward(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
-        """The sum of the targets' losses, times `scale`. Training rows are full, so there is no padding."""
-        states = self.encoder(batch.tokens, positions=batch.positions)
+        """The sum of the targets' losses, times `scale`."""
+        states = self.encoder(batch)
         return self.head(states.flatten(0, 1), self.encoder.embeddings.tokens, batch.labels.flatten(), scale)
 
-    def logits(self, tokens: Tensor, real: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
-        """[B, L, V], or [B, T, V] at `positions`."""
-        states = self.head.transform(self.encoder(tokens, real, positions))
-        return F.linear(states, self.encoder.embeddings.tokens, self.head.bias)
+    def logits(self, inputs: Inputs[Tensor]) -> Tensor:
+        """[B, L, V], or [B, T, V] at the inputs' positions."""
+        return F.linear(self.head.transform(self.encoder(inputs)), self.encoder.embeddings.tokens, self.head.bias)
 
-    def score(self, batch: Batch[Tensor], real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def score(self, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
         """The loss of each target and whether it was predicted, both flat and in the order of the rows."""
         targets = batch.labels != IGNORED
-        states = self.head.transform(self.encoder(batch.tokens, real, batch.positions)[targets])
+        states = self.head.transform(self.encoder(batch)[targets])
         return score(states, self.encoder.embeddings.tokens, self.head.bias, batch.labels[targets])
+
+
+def _initialise_as_xlm(model: LanguageModel, generator: torch.Generator) -> None:
+    """Embeddings from N(0, width^-½), and linear layers as PyTorch makes them: uniform within ± inputs^-½."""
+    scale = model.config.width**-0.5
+    for table in model.encoder.embeddings.parameters(recurse=False):
+        nn.init.normal_(table, std=scale, generator=generator)
+    nn.init.uniform_(model.head.bias, -scale, scale, generator)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            for parameter in layer.parameters():
+                nn.init.uniform_(parameter, -(layer.in_features**-0.5), layer.in_features**-0.5, generator)

@@ -1,4 +1,4 @@
-"""Use a trained model: fill masks and embed sentences."""
+"""Use a trained model: fill masks, embed sentences and continue text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from xlm_models.batch import Inputs
 from xlm_models.errors import UserError
-from xlm_models.heads import MaskedLM
+from xlm_models.heads import LanguageModel
 from xlm_models.huggingface.folder import load_folder
-from xlm_models.tokenizers.unigram import MASK, UnigramTokenizer
+from xlm_models.tokenizers import MASK, Tokenizer
 
 BATCH_TOKENS = 2048
 
@@ -24,43 +26,70 @@ class Candidate:
 
 
 class Pretrained:
-    """A model with its tokenizer."""
+    """A model with its tokenizer. `lang` is a text's language, which a model with language embeddings needs."""
 
-    def __init__(self, model: MaskedLM, tokenizer: UnigramTokenizer) -> None:
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer) -> None:
         self.model = model.eval()
         self.tokenizer = tokenizer
 
-    def fill_mask(self, text: str, top: int = 5) -> list[list[Candidate]]:
+    def fill_mask(self, text: str, top: int = 5, lang: str | None = None) -> list[list[Candidate]]:
         """For each <mask> in the text, its likeliest tokens."""
         if MASK not in text:
             raise UserError(f"The text has no {MASK}. Put one where the model should guess.")
-        return self.fill_tokens(self.tokenizer.encode_masked(text), top)
+        return self.fill_tokens(self.tokenizer.encode_masked(text), top, lang)
 
     @torch.inference_mode()
-    def fill_tokens(self, row: Sequence[int], top: int = 5) -> list[list[Candidate]]:
+    def fill_tokens(self, row: Sequence[int], top: int = 5, lang: str | None = None) -> list[list[Candidate]]:
+        if self.model.config.causal:
+            raise UserError("This model was trained with CLM alone, and never saw a mask. Use `xlm generate`.")
         if len(row) > self.model.config.max_len:
             raise UserError(
                 f"The text has {len(row)} tokens and the model takes {self.model.config.max_len}. Shorten it."
             )
         tokens = torch.tensor([row], device=self.model.device)
         positions = (tokens[0] == self.tokenizer.ids.mask).nonzero().T
-        p = self.model.logits(tokens, positions=positions)[0].softmax(-1)[:, : self.tokenizer.size]
+        p = self.model.logits(Inputs(tokens, positions, languages=self._languages(lang)))[0].softmax(-1)[
+            :, : self.tokenizer.size
+        ]
         best = p.topk(min(top, self.tokenizer.size))
         return [
-            [
-                Candidate(i, self.tokenizer.piece(i).replace("▁", ""), value)
-                for i, value in zip(ids, values, strict=True)
-            ]
+            [Candidate(i, self.tokenizer.spelling(i), value) for i, value in zip(ids, values, strict=True)]
             for ids, values in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
 
     @torch.inference_mode()
-    def embed(self, texts: Sequence[str], layer: int | None = None, truncate: bool = False) -> np.ndarray:
+    def generate(
+        self, text: str = "", tokens: int = 50, temperature: float = 0.0, seed: int = 0, lang: str | None = None
+    ) -> str:
+        """The text and up to `tokens` more, until the line ends. Greedy at temperature 0, and else sampled."""
+        config, ids, languages = self.model.config, self.tokenizer.ids, self._languages(lang)
+        if "clm" not in config.objectives:
+            raise UserError("This model was not trained with CLM, so it cannot continue text. Use `xlm fill-mask`.")
+        row = [ids.eos, *self.tokenizer.encode([text])[0][1:-1]]  # In the stream, a line follows the end of another.
+        allowed = torch.tensor([ids.eos, *ids.words])
+        generator, given = torch.Generator().manual_seed(seed), len(row)
+        for _ in range(tokens):
+            window = torch.tensor([row[-max(1, config.max_len - 1) :]], device=self.model.device)
+            last = window.new_tensor([[window.shape[1] - 1]])
+            logits = self.model.logits(Inputs(window, last, languages=languages, causal=True))[0, 0].cpu()[allowed]
+            if len(row) == given:  # The text is to be continued, even if it reads like a whole line.
+                logits[0] = -torch.inf
+            if temperature:
+                logits = logits / temperature - torch.empty_like(logits).exponential_(generator=generator).log()
+            if (token := int(allowed[logits.argmax()])) == ids.eos:
+                break
+            row.append(token)
+        return text.rstrip() + self.tokenizer.prose(row)[len(self.tokenizer.prose(row[:given])) :]
+
+    @torch.inference_mode()
+    def embed(
+        self, texts: Sequence[str], layer: int | None = None, truncate: bool = False, lang: str | None = None
+    ) -> np.ndarray:
         """[texts, width]: the mean over each text's tokens, <s> and </s> included, after `layer` blocks."""
         config, device, ids = self.model.config, self.model.device, self.tokenizer.ids
         if layer is not None and not 0 <= layer <= config.layers:
             raise UserError(f"The model has no layer {layer}. Choose from 0 (the embeddings) to {config.layers}.")
-        rows = self.tokenizer.encode(texts)
+        rows, languages = self.tokenizer.encode(texts), self._languages(lang)
         for index, row in enumerate(rows):
             if len(row) > config.max_len and not truncate:
                 raise UserError(
@@ -73,7 +102,7 @@ class Pretrained:
             length = len(rows[group[0]])
             tokens = torch.tensor([rows[i] + [ids.pad] * (length - len(rows[i])) for i in group], device=device)
             real = tokens != ids.pad
-            states = self.model.encoder(tokens, real, layers=layer)
+            states = self.model.encoder(Inputs(tokens, None, real, languages, causal=config.causal), layer)
             vectors[group] = ((states * real[..., None]).sum(1) / real.sum(1, keepdim=True)).cpu().numpy()
         return vectors
 
@@ -81,7 +110,14 @@ class Pretrained:
         """MLflow's pyfunc interface: embeddings of a one-column table of texts."""
         params = params or {}
         layer = params.get("layer", -1)
-        return self.embed(np.ravel(model_input).tolist(), None if layer < 0 else layer, params.get("truncate", False))
+        texts = np.ravel(model_input).tolist()
+        return self.embed(
+            texts, None if layer < 0 else layer, params.get("truncate", False), params.get("lang") or None
+        )
+
+    def _languages(self, lang: str | None) -> Tensor | None:
+        config = self.model.config
+        return torch.tensor([[config.language_row(lang)]], device=self.model.device) if config.languages else None
 
 
 def _groups_of_like_length(rows: list[list[int]]) -> Iterator[list[int]]:

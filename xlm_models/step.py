@@ -1,18 +1,21 @@
 """The training step. Pretraining and the benchmarks both call it."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from xlm_models import hardware
+from xlm_models.batch import IGNORED, Batch
 from xlm_models.config import OptimizerConfig
 from xlm_models.hardware import Execution
-from xlm_models.heads import MaskedLM
-from xlm_models.objectives import IGNORED, MASK_RATE, Batch
+from xlm_models.heads import LanguageModel
+from xlm_models.objectives import MASK_RATE
 from xlm_models.optim import Optimizer
 
 # In fp16 the loss is scaled up. An overflow skips the step and halves the scale; 1,000 clean steps double it.
@@ -27,6 +30,10 @@ class StepResult(NamedTuple):
     skipped_in_a_row: Tensor
 
 
+def as_tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64))
+
+
 def sum_over_ranks(value: Tensor) -> Tensor:
     if distributed.is_initialized():
         distributed.all_reduce(value)
@@ -35,24 +42,26 @@ def sum_over_ranks(value: Tensor) -> Tensor:
 
 def _with_round_slots(batch: Batch[Tensor]) -> Batch[Tensor]:
     """Add spare target slots, so that a masking rate on a schedule makes few shapes to compile."""
+    if batch.positions is None:
+        return batch
     spare = (0, -batch.labels.shape[1] % max(8, batch.tokens.shape[1] // 32))
-    return Batch(batch.tokens, F.pad(batch.positions, spare), F.pad(batch.labels, spare, value=IGNORED))
+    return replace(batch, positions=F.pad(batch.positions, spare), labels=F.pad(batch.labels, spare, value=IGNORED))
 
 
 class Step:
     """Updates `model` from this rank's share of a batch, under DDP if there is a process group.
 
-    `rows` and `seq_len` are the largest shape that it will be given, and `mask_rate` the highest rate.
+    `rows` and `seq_len` are the largest shape that it will be given, and `target_rate` the most targets a token.
     """
 
     def __init__(
         self,
-        model: MaskedLM,
+        model: LanguageModel,
         optimizer: OptimizerConfig,
         execution: Execution,
         rows: int,
         seq_len: int,
-        mask_rate: float = MASK_RATE,
+        target_rate: float = MASK_RATE,
     ) -> None:
         device = model.device
         if device.type == "cpu":
@@ -61,8 +70,9 @@ class Step:
         model.encoder.recompute = execution.activation_checkpointing
         self.precision = execution.precision or hardware.best_precision(device)
         self.micro_batch = execution.micro_batch or hardware.find_micro_batch(
-            model, seq_len, rows, mask_rate, self.precision
+            model, seq_len, rows, target_rate, self.precision
         )
+        self.pass_tokens = self.micro_batch * seq_len  # Shorter rows go through in greater numbers.
         self.compiled = hardware.can_compile(device) if execution.compile is None else execution.compile
         if self.compiled:
             hardware.compile_in_place(model)
@@ -78,19 +88,19 @@ class Step:
         device, loss_scale = self.model.device, self.loss_scale
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(dropout_seed)
-        batch = Batch(*(part.to(device, non_blocking=True) for part in batch))
+        batch = batch.map(lambda part: part.to(device, non_blocking=True))
         if self.compiled:
             batch = _with_round_slots(batch)
         # The loss is a sum over targets divided by their global number. DDP averages over ranks, which is undone.
         targets = sum_over_ranks((batch.labels != IGNORED).sum()).clamp_min(1)
         scale = loss_scale * self.ranks / targets
 
-        passes = -(-len(batch.tokens) // self.micro_batch)
+        passes = -(-len(batch.tokens) // (self.pass_tokens // batch.tokens.shape[1]))
         total = torch.zeros((), device=device)
-        for index, parts in enumerate(zip(*(part.tensor_split(passes) for part in batch), strict=True)):
+        for index, part in enumerate(batch.split(passes)):
             with self._exchanging(index == passes - 1):
                 with hardware.autocast(device, self.precision):
-                    loss = (self.ddp or self.model)(Batch(*parts), scale)
+                    loss = (self.ddp or self.model)(part, scale)
                 loss.backward()
             total += loss.detach()
 

@@ -4,28 +4,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xlm_models.heads import MaskedLM
+from xlm_models.heads import LanguageModel
 from xlm_models.tokenizers import SpecialIds
 
 _FLOOR = 0.02  # On p(token | language) / p(token), so that a token's absence is not taken as certain.
 _LANGUAGE_GAIN = 1.5
 
 
-def unigram_p(counts: np.ndarray, ids: SpecialIds) -> np.ndarray:
+def unigram_p(counts: np.ndarray, ids: SpecialIds, causal: bool = False) -> np.ndarray:
     """The chance of each id as a target, with Witten-Bell smoothing, which stays sharp for a small language."""
-    counts = np.where(np.arange(len(counts)) == ids.eos, 0, counts)
+    if not causal:  # Only CLM predicts the end of a line.
+        counts = np.where(np.arange(len(counts)) == ids.eos, 0, counts)
     seen = np.count_nonzero(counts)
     return (counts + seen / len(counts)) / (counts.sum() + seen)
 
 
 @torch.no_grad()
-def start_at_unigram(model: MaskedLM, p: Tensor, shares: Tensor) -> None:
+def start_at_unigram(model: LanguageModel, p: Tensor, shares: Tensor) -> None:
     """Set the output bias to log p(token), from p(token | language) [languages, V] and the languages' shares."""
     model.head.bias.copy_((shares @ p).log())
 
 
 @torch.no_grad()
-def start_at_languages(model: MaskedLM, p: Tensor, shares: Tensor, ids: SpecialIds, seed: int) -> None:
+def start_at_languages(model: LanguageModel, p: Tensor, shares: Tensor, ids: SpecialIds, seed: int) -> None:
     """Also give each language a direction, along which a token's embedding holds log p(token | language) / p(token).
 
     A row's mean embedding then points at its language, and the tied projection turns that into the language's

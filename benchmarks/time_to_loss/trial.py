@@ -10,19 +10,20 @@ from torch import Tensor
 from transformers import ModernBertConfig, ModernBertForMaskedLM
 
 from benchmarks.plain_loop import plain_step, stock_inputs
-from xlm_models.heads import MaskedLM
+from xlm_models.batch import Batch
+from xlm_models.heads import LanguageModel
 from xlm_models.huggingface.config import from_hf_config, to_hf_config
 from xlm_models.huggingface.weights import from_hf_weights
-from xlm_models.objectives import Batch
+from xlm_models.step import as_tensor
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.job import Job
 from xlm_platform.jobfile import load_job
-from xlm_platform.stream.batches import Stream
 from xlm_platform.train import recipe
 from xlm_platform.train.events import mean_of
 from xlm_platform.train.run import Run
+from xlm_platform.train.start import new_model
 from xlm_platform.train.validate import Validation
-from xlm_platform.train.worker import make_step, new_model
+from xlm_platform.train.worker import make_step
 
 PEER = "ModernBERT"
 _CALIBRATION_STEPS = 3
@@ -60,8 +61,8 @@ def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> Result:
     build = _transformers if trial.contender == PEER else _ours
     steps = max(_CALIBRATION_STEPS, round(trial.seconds / _seconds_a_step(build, job, corpus)))
     run = Run.planned(load_job(job, [f"train.steps={steps}"]), corpus)
-    validation = Validation(run.cache, corpus, run.plan.seq_len, job.train.valid_tokens)
-    spare = replace(run, plan=recipe.extended(run.plan, load_job(job, [f"train.steps={100 * steps}"])))
+    validation = Validation(run.stream(), job.train.valid_tokens)
+    spare = replace(run, plan=recipe.extended(run.plan, load_job(job, [f"train.steps={100 * steps}"]), corpus))
 
     start, curve, tokens = time.perf_counter(), [], 0
     update, as_ours = build(run)  # On the clock, like reading and masking.
@@ -71,7 +72,7 @@ def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> Result:
         tokens += batch.tokens.numel()
         seconds = time.perf_counter() - start
         if seconds >= trial.seconds * (len(curve) + 1) / trial.looks:
-            scores = validation(as_ours(), 16, "fp32")
+            scores = validation(as_ours(), 16, "fp32")["mlm"]
             curve.append((round(seconds, 1), mean_of(scores)))
             start = time.perf_counter() - seconds
             if seconds >= trial.seconds:
@@ -90,8 +91,8 @@ def run_trial(trial: Trial, base: Job, corpus: Corpus, threads: int) -> Result:
 
 
 def _batches(run: Run) -> Iterator[Batch[Tensor]]:
-    for batch in Stream(run.cache, run.corpus, run.plan).batches(0):
-        yield Batch(*(torch.tensor(part).long() for part in batch))
+    for batch in run.stream().batches(0):
+        yield batch.map(as_tensor)
 
 
 def _seconds_a_step(build: Callable[[Run], tuple[Update, object]], job: Job, corpus: Corpus) -> float:
@@ -105,12 +106,12 @@ def _seconds_a_step(build: Callable[[Run], tuple[Update, object]], job: Job, cor
     return sum(seconds[1:]) / len(seconds[1:])
 
 
-def _ours(run: Run) -> tuple[Update, Callable[[], MaskedLM]]:
+def _ours(run: Run) -> tuple[Update, Callable[[], LanguageModel]]:
     step = make_step(run, new_model(run))
     return step, lambda: step.model
 
 
-def _transformers(run: Run) -> tuple[Update, Callable[[], MaskedLM]]:
+def _transformers(run: Run) -> tuple[Update, Callable[[], LanguageModel]]:
     """Their model, attention pattern and initialisation at our size, with sparse prediction and fused AdamW.
 
     The loop is bare, so the peer is spared the Trainer's overhead. Its weights are scored by our validation.
@@ -123,8 +124,8 @@ def _transformers(run: Run) -> tuple[Update, Callable[[], MaskedLM]]:
     model = ModernBertForMaskedLM(config)
     step = plain_step(model, torch.device("cpu"))
 
-    def as_ours() -> MaskedLM:
+    def as_ours() -> LanguageModel:
         ours = from_hf_config(config.to_dict())
-        return MaskedLM.from_weights(ours, from_hf_weights(ours, model.state_dict()))
+        return LanguageModel.from_weights(ours, from_hf_weights(ours, model.state_dict()))
 
     return lambda batch, lr, _: step(stock_inputs(batch), lr), as_ours

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,33 +23,15 @@ from xlm_platform.tracking import serve_ui, tracking_uri
 if TYPE_CHECKING:
     from xlm_models.inference import Pretrained
     from xlm_platform.corpus.manifest import Corpus
+    from xlm_platform.corpus.summary import Prepared
     from xlm_platform.demo import FilledMask
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
+    from xlm_platform.train.setup import Setup
 
 __all__ = ["Job", "UserError", "demo", "export", "init", "load_job", "load_model", "plan", "prepare", "train", "ui"]
 
 JobLike = str | Path | Mapping[str, Any] | Job
-
-
-@dataclass(frozen=True)
-class PreparedLanguage:
-    """Training and validation together."""
-
-    documents: int
-    lines: int
-    tokens: int
-    unknown_rate: float
-    held_out_lines: int
-    dropped_lines: int  # Further copies of lines that are held out.
-
-
-@dataclass(frozen=True)
-class Prepared:
-    digest: str
-    vocab_size: int
-    vocabulary: str
-    languages: dict[str, PreparedLanguage]
 
 
 def init(template: str = "starter", output: str | Path = "job.yaml") -> Path:
@@ -61,20 +42,10 @@ def init(template: str = "starter", output: str | Path = "job.yaml") -> Path:
 
 def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
     """Ingest the text, learn the vocabulary and encode. What is cached is not done again."""
-    checked = load_job(job, overrides)
-    cache, corpus = prepared_corpus(checked)
-    languages = {
-        code: PreparedLanguage(
-            own.documents,
-            own.train_lines + own.valid_lines,
-            own.train_tokens + own.valid_tokens,
-            own.unknown_rate,
-            own.valid_lines,
-            own.dropped_lines,
-        )
-        for code, own in corpus.languages.items()
-    }
-    return Prepared(corpus.digest, corpus.vocabulary.size, (cache.root / corpus.vocabulary.path).name, languages)
+    setup, corpus = _prepared(load_job(job, overrides))
+    from xlm_platform.corpus.summary import summarise
+
+    return summarise(setup.cache, corpus, setup.found.passed_over)
 
 
 def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
@@ -82,8 +53,8 @@ def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
     from xlm_platform.train.estimate import estimate
     from xlm_platform.train.run import Run
 
-    checked = load_job(job, overrides)
-    return estimate(Run.planned(checked, prepared_corpus(checked)[1]))
+    setup, corpus = _prepared(load_job(job, overrides))
+    return estimate(Run.planned(setup.job, corpus, origin=setup.origin))
 
 
 def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
@@ -106,7 +77,7 @@ def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tupl
 
 
 def load_model(model: str | Path) -> Pretrained:
-    """A run, a checkpoint, an exported folder or a hub name, ready for `fill_mask` and `embed`."""
+    """A run, a checkpoint, an exported folder or a hub name, ready for `fill_mask`, `embed` and `generate`."""
     from xlm_platform.train import pretrained
 
     return pretrained.load_model(model)
@@ -132,8 +103,13 @@ def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], 
 
 def prepared_corpus(job: Job) -> tuple[Cache, Corpus]:
     """The job's token shards, for code that builds on the stream."""
-    from xlm_platform.corpus.prepare import prepare_corpus
+    setup, corpus = _prepared(job)
+    return setup.cache, corpus
 
-    storage = Location.of(job.storage)
-    with Runtime(storage) as runtime:
-        return Cache.under(storage), prepare_corpus(job.data, job.vocab, Cache.under(storage), runtime.map)
+
+def _prepared(job: Job) -> tuple[Setup, Corpus]:
+    from xlm_platform.train.setup import Setup
+
+    setup = Setup.of(job)
+    with Runtime(Location.of(job.storage)) as runtime:
+        return setup, setup.corpus(runtime.map)

@@ -31,6 +31,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.steps=50.")
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, an exported folder or a hub name.")]
+Lang = Annotated[str | None, typer.Option(help="The text's language, for a model with language embeddings.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -62,7 +63,7 @@ def _program() -> str:
 
 @app.command()
 def init(
-    template: Annotated[str, typer.Argument(help="starter, demo, xlm-r-base or xlm-r-large.")] = "starter",
+    template: Annotated[str, typer.Argument(help="Such as starter, xlm-r-base or xlm-15.")] = "starter",
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("job.yaml"),
 ) -> None:
     """Write a commented job file."""
@@ -102,10 +103,28 @@ def fill_mask(
     model: Model,
     text: Annotated[str, typer.Argument(help="Text with one <mask> or more.")],
     top: Annotated[int, typer.Option(min=1, help="Guesses for each mask.")] = 5,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Guess the tokens behind <mask>."""
-    _print(api.load_model(model).fill_mask(text, top), as_json, tables.show_candidates)
+    _print(api.load_model(model).fill_mask(text, top, lang), as_json, tables.show_candidates)
+
+
+@app.command()
+def generate(
+    model: Model,
+    text: Annotated[str, typer.Argument(help="The beginning. Default: none.")] = "",
+    tokens: Annotated[
+        int, typer.Option(min=1, max=100_000, help="The most to add. It stops where the line ends.")
+    ] = 50,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy, and 1 samples from the model.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
+    lang: Lang = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a text with a CLM model."""
+    continued = api.load_model(model).generate(text, tokens, temperature, seed, lang)
+    _print({"text": continued}, as_json, lambda result: print(result["text"]))
 
 
 @app.command()
@@ -118,6 +137,7 @@ def embed(
     ] = None,
     layer: Annotated[int | None, typer.Option(help="Use the output of this block. Default: the last.")] = None,
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut texts that are too long for the model.")] = False,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Turn each text into a vector: the mean of its tokens' states."""
@@ -128,7 +148,7 @@ def embed(
     if output and (output.suffix != ".npy" or not output.parent.is_dir()):
         raise UserError(f"--output should be a .npy file in a folder that exists, and is {output}.")
     lines = texts or list(read_lines(Location.of(str(file))))
-    vectors = api.load_model(model).embed(lines, layer, truncate)
+    vectors = api.load_model(model).embed(lines, layer, truncate, lang)
     if output:
         np.save(output, vectors)
         print(output)

@@ -1,13 +1,7 @@
 """Messages and progress, on standard error. Results go to standard output, and never through here."""
 
-import time
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-Item = TypeVar("Item")
 
 # Language codes and paths are the user's text, and never markup.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -17,12 +11,12 @@ def note(message: str) -> None:
     console.print(message)
 
 
-def progress_bar() -> Progress:
+def progress_bar(counted: bool = True) -> Progress:
     """A live bar on a terminal, and nothing elsewhere. Its tasks take a `detail` field."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
-        MofNCompleteColumn(),
+        *([MofNCompleteColumn()] if counted else []),
         TextColumn("{task.fields[detail]}", markup=False),
         console=console,
         disable=not console.is_terminal,
@@ -31,13 +25,3 @@ def progress_bar() -> Progress:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-
-
-def track(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
-    start = time.monotonic()
-    with progress_bar() as bar:
-        task = bar.add_task(description, total=total, detail="")
-        for item in items:
-            bar.advance(task)
-            yield item
-    note(f"{description} ({time.monotonic() - start:.0f} s)")

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
+from xlm_models.batch import OBJECTIVES, Objective
 from xlm_models.config import SIZES
-from xlm_platform.schedule import check_places, lowest
+from xlm_models.tokenizers import Kind
+from xlm_platform.schedule import check_places, lowest, offset
 
 
 def _no_bool(value: Any) -> Any:
@@ -33,37 +35,86 @@ MaskRate = Annotated[Fraction, Field(gt=0)]
 _KIND = Discriminator(lambda value: "[schedule]" if isinstance(value, dict) else "[number]")
 _NUMBER, _SCHEDULE, _NOT_EMPTY = Tag("[number]"), Tag("[schedule]"), Field(min_length=1)
 
+# Where a recipe departs from the defaults below, which are XLM-R's.
+RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "xlm": {
+        "data": {"alpha": 0.7, "unit": "lines"},
+        "vocab": {"kind": "bpe", "alpha": 0.5},
+        "model": {"language_embeddings": True},
+        "train": {"seq_len": 256, "clip_norm": 5.0, "weight_decay": 0.0, "patience": 10},
+    }
+}
+
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
+    )
 
 
-class Source(Section):
+class Files(Section):
     path: Text
-    language: Text | None = None  # Default: from each file's name.
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Source) else {"path": str(value or "")}
+        return value if isinstance(value, dict | Files) else {"path": str(value or "")}
+
+
+class Source(Files):
+    """What is left out comes from the layout."""
+
+    language: Text | None = None
+    text_field: Text | None = None
+    language_field: Text | None = None
+
+
+class Bitext(Files):
+    languages: tuple[Text, Text] | None = None
+
+
+Codes = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_listed)]
 
 
 class Data(Section):
     text: Annotated[list[Source], BeforeValidator(_listed), Field(min_length=1)]
-    languages: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_listed)] = None
-    alpha: Alpha = 0.3
+    valid: Annotated[list[Source], BeforeValidator(lambda value: _listed(value) or [])] = []
+    parallel: Annotated[list[Bitext], BeforeValidator(lambda value: _listed(value) or [])] = []
+    languages: Codes = None
+    aliases: dict[Text, Text] = {}
+    alpha: Annotated[Annotated[Alpha, _NUMBER] | Annotated[dict[str, Alpha], _NOT_EMPTY, _SCHEDULE], _KIND] = 0.3
     unit: Literal["tokens", "lines"] = "tokens"
+    weights: dict[Text, Positive] = {}
+    join_at: dict[Text, Text] = {}
+    max_passes: Positive | None = None
+    max_bytes: Annotated[Annotated[Count, _NUMBER] | Annotated[dict[Text, Count], _SCHEDULE], _KIND] | None = None
     held_out_share: Annotated[Positive, Field(le=0.5)] = 0.05
     held_out_bytes: Annotated[Count, Field(le=1 << 24)] = 1 << 17
 
+    def alias(self, code: str) -> str:
+        return self.aliases.get(code, code)
+
+    @model_validator(mode="after")
+    def _aliases_are_final(self) -> Self:
+        for key, codes in [("aliases", self.aliases.values()), ("languages", self.languages or ())]:
+            if renamed := [code for code in codes if self.alias(code) != code]:
+                raise ValueError(
+                    f"data.{key} has {renamed[0]}, which data.aliases renames; write {self.alias(renamed[0])}"
+                )
+        return self
+
 
 class Vocab(Section):
+    kind: Kind = "unigram"
     size: Annotated[Count, Field(le=1 << 22)] | None = None  # Default: 32,000, or as many as the text can fill.
     alpha: Alpha = 0.3
     sample_bytes: Annotated[Count, Field(le=15 * 10**8)] | None = None
+    codes: Text | None = None
+    origin: Text | None = Field(default=None, alias="from")
 
 
 class Model(Section):
+    origin: Text | None = Field(default=None, alias="from")
     size: str = "base"
     layers: Annotated[Count, Field(le=1000)] | None = None
     width: Annotated[Count, Field(le=1 << 16)] | None = None
@@ -71,6 +122,7 @@ class Model(Section):
     dropout: Fraction | None = None
     init: Literal["normal", "unigram", "languages"] | None = None
     local_attention: Whole | None = None  # The window of the local layers; 0 for none.
+    language_embeddings: bool = False
 
     @field_validator("size")
     @classmethod
@@ -96,7 +148,7 @@ class Model(Section):
 
 
 class Train(Section):
-    objectives: Annotated[dict[Literal["mlm"], Positive], Field(min_length=1)] = {"mlm": 1}
+    objectives: Annotated[dict[Objective, Number], Field(min_length=1)] = {"mlm": 1}
     steps: Annotated[Count, Field(le=10**8)] = 100_000
     batch_size: Annotated[Annotated[Rows, _NUMBER] | Annotated[dict[str, Rows], _NOT_EMPTY, _SCHEDULE], _KIND] = 256
     seq_len: Annotated[Count, Field(ge=8, le=1 << 15)] = 512
@@ -106,6 +158,7 @@ class Train(Section):
     mask_rate: (
         Annotated[Annotated[MaskRate, _NUMBER] | Annotated[dict[str, MaskRate], _NOT_EMPTY, _SCHEDULE], _KIND] | None
     ) = None
+    mask_alpha: Alpha = 0.0
     optimizer: Literal["adamw", "muon"] | None = None
     warmup_steps: Whole | None = None
     weight_decay: Number = 0.01
@@ -114,6 +167,8 @@ class Train(Section):
     log_every: Count = 20
     valid_every: Count = 1000
     valid_tokens: Count = 8192
+    patience: Whole = 0
+    watch: Codes = None
     checkpoint_every: Count = 1000
     keep_checkpoints: Count = 3
     micro_batch: Count | None = None
@@ -121,14 +176,15 @@ class Train(Section):
     compile: bool | None = None
     activation_checkpointing: bool = False
 
+    @field_validator("objectives")
+    @classmethod
+    def _in_use(cls, weights: dict[Objective, float]) -> dict[Objective, float]:
+        if not any(weights.values()):
+            raise ValueError("should give some objective a weight above 0")
+        return {name: weights[name] for name in OBJECTIVES if weights.get(name)}
+
     @model_validator(mode="after")
-    def _schedules_fit(self) -> Self:
-        for key in ("lr", "mask_rate", "batch_size"):
-            if isinstance(written := getattr(self, key), dict):
-                try:
-                    check_places(written, self.steps)
-                except ValueError as error:
-                    raise ValueError(f"train.{key} {error}") from None
+    def _rates_agree(self) -> Self:
         if isinstance(self.lr, dict) and not any(self.lr.values()):
             raise ValueError("train.lr is zero throughout")
         if self.warmup_steps is not None and isinstance(self.lr, dict):
@@ -151,7 +207,7 @@ class Tracking(Section):
 class Job(Section):
     name: str = "run"
     storage: Text = "runs"
-    recipe: Literal["xlm-r", "modern"] = "xlm-r"
+    recipe: Literal["xlm-r", "xlm", "modern"] = "xlm-r"
     data: Data
     vocab: Vocab = Vocab()
     model: Model = Model()
@@ -171,9 +227,50 @@ class Job(Section):
         return name
 
     @model_validator(mode="after")
+    def _with_defaults(self) -> Self:
+        """They stay marked as not set, so that they change with the settings that they follow from."""
+        implied: dict[str, dict[str, Any]] = {
+            "vocab": {"kind": "bpe"} if self.vocab.codes else {},
+            "train": {"objectives": {"mlm": 1.0, "tlm": 1.0}} if self.data.parallel else {},
+        }
+        for name, defaults in [*RECIPE_DEFAULTS.get(self.recipe, {}).items(), *implied.items()]:
+            section = getattr(self, name).model_copy()
+            vars(section).update({key: value for key, value in defaults.items() if key not in section.model_fields_set})
+            vars(self)[name] = section
+        return self
+
+    @model_validator(mode="after")
+    def _schedules_fit(self) -> Self:
+        train, data = self.train, self.data
+        written = {"train.lr": train.lr, "train.mask_rate": train.mask_rate, "train.batch_size": train.batch_size}
+        places = {
+            key: list(own) for key, own in (written | {"data.alpha": data.alpha}).items() if isinstance(own, dict)
+        }
+        for key, own in (places | {f"data.join_at.{code}": [place] for code, place in data.join_at.items()}).items():
+            try:
+                check_places(own, train.steps)
+            except ValueError as error:
+                raise ValueError(f"{key} {error}") from None
+        if never := [code for code, place in data.join_at.items() if round(offset(place, train.steps)) >= train.steps]:
+            raise ValueError(f"data.join_at lets {never[0]} join only when the run is over")
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if "tlm" in self.train.objectives and not self.data.parallel:
+            raise ValueError("train.objectives has tlm, which needs bitext in data.parallel")
+        if self.vocab.codes and (self.vocab.kind != "bpe" or self.vocab.size):
+            raise ValueError("vocab.codes makes a BPE vocabulary of its own size; leave out vocab.kind and vocab.size")
+        if sum(map(bool, (self.vocab.codes, self.vocab.origin, self.model.origin))) > 1:
+            raise ValueError("vocab.codes, vocab.from and model.from each bring a vocabulary; give one of them")
         if (workers := self.cluster.workers or 1) > (rows := lowest(self.train.batch_size)):
             raise ValueError(f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({workers})")
+        if self.model.origin and "recipe" not in self.model_fields_set:
+            return self  # The recipe will be that model's, and the job is checked again then.
+        if self.recipe != "xlm" and ("clm" in self.train.objectives or self.model.language_embeddings):
+            raise ValueError(
+                f"{'model.language_embeddings' if self.model.language_embeddings else 'clm'} needs recipe: xlm"
+            )
         _, width, heads = self.model.shape
         if self.recipe == "modern" and width // heads % 2:
             raise ValueError(f"RoPE needs heads of even width, and {heads} heads in {width} have {width // heads}")

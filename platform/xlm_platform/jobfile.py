@@ -1,8 +1,9 @@
 """Read a job file and its overrides, and put what is wrong with them into plain words."""
 
 import difflib
+import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from xlm_models.errors import UserError
-from xlm_platform.job import Job, Section, Source
+from xlm_platform.job import Bitext, Job, Section, Source
 from xlm_platform.storage import SQLITE, absolute
 
 _HERE = Path(__file__).parent
 TEMPLATES = _HERE / "jobs" if (_HERE / "jobs").is_dir() else _HERE.parents[1] / "jobs"  # In a wheel, or a checkout.
+_PATHS = ("data.text", "data.valid", "data.parallel", "vocab.codes", "vocab.from", "model.from", "tracking.uri")
 
 
 class _DatesAreText(SafeConstructor):
@@ -52,21 +54,27 @@ def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str]
     except ValidationError as error:
         raise UserError("\n".join(map(_explain, error.errors()))) from None
 
-    def base(key: str) -> Path:
-        return Path.cwd() if key in overridden else folder
+    return _with_absolute_paths(checked, lambda key: Path.cwd() if key in overridden else folder)
 
-    text = [
-        source.model_copy(update={"path": absolute(source.path, base("data.text"))}) for source in checked.data.text
-    ]
-    data = checked.data.model_copy(update={"text": text})
-    tracking = checked.tracking
-    if tracking.uri and tracking.uri.startswith(SQLITE):
-        tracking = tracking.model_copy(
-            update={"uri": SQLITE + absolute(tracking.uri.removeprefix(SQLITE), base("tracking.uri"))}
-        )
-    return checked.model_copy(
-        update={"storage": absolute(checked.storage, base("storage")), "data": data, "tracking": tracking}
-    )
+
+def is_hub_name(name: str, base: Path) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not (base / name.partition("/")[0]).exists()
+
+
+def _with_absolute_paths(job: Job, base: Callable[[str], Path]) -> Job:
+    def resolved(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [source.model_copy(update={"path": absolute(source.path, base(key))}) for source in value]
+        if key == "tracking.uri":
+            return SQLITE + absolute(value.removeprefix(SQLITE), base(key)) if value.startswith(SQLITE) else value
+        return value if key.endswith(".from") and is_hub_name(value, base(key)) else absolute(value, base(key))
+
+    for key in _PATHS:
+        name, _, leaf = key.partition(".")
+        section, field = getattr(job, name), "origin" if leaf == "from" else leaf
+        if value := getattr(section, field):
+            job = job.model_copy(update={name: section.model_copy(update={field: resolved(key, value)})})
+    return job.model_copy(update={"storage": absolute(job.storage, base("storage"))})
 
 
 def write_template(template: str, target: Path) -> None:
@@ -104,6 +112,10 @@ def _sections() -> dict[str, type[Section]]:
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
 
 
+def _keys(kind: type[Section]) -> list[str]:
+    return [field.alias or name for name, field in kind.model_fields.items()]
+
+
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """`model={layers: 2}` sets model.layers and leaves the rest of that section alone."""
     if key in _sections() and isinstance(value, dict):
@@ -124,17 +136,18 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden":
         known = [
             *Job.model_fields,
-            *(f"{name}.{field}" for name, kind in _sections().items() for field in kind.model_fields),
+            *(f"{name}.{field}" for name, kind in _sections().items() for field in _keys(kind)),
         ]
-        known += [f"data.text.{field}" for field in Source.model_fields]
+        lists: dict[str, type[Section]] = {"data.text": Source, "data.valid": Source, "data.parallel": Bitext}
+        known += [f"{name}.{field}" for name, kind in lists.items() if key.startswith(name) for field in _keys(kind)]
         same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
         return f"Unknown setting {key}. Did you mean {difflib.get_close_matches(key, same_leaf or known, 1, 0)[0]}?"
     if error["type"] == "missing":
         return f"{key or 'data'} is required. Point data.text at a folder of files named like en.txt."
     if error["type"] == "model_type":
-        example = next(iter(_sections()[key].model_fields))
+        example = next(name for name in _keys(_sections()[key]) if name != "from")
         return f"{key} should hold settings, such as {key}.{example}, but is {error['input']!r}."
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if isinstance(error["input"], dict) and error["type"] == "value_error":
+    if isinstance(error["input"], dict) and error["type"] == "value_error" and "." not in key:
         return f"Settings conflict: {message}."
     return f"{key} is {error['input']!r}, but {message[0].lower()}{message[1:]}."

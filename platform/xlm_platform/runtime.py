@@ -18,12 +18,14 @@ from typing import Any, Self, TextIO, TypeVar
 import psutil
 
 from xlm_models.errors import UserError
-from xlm_platform.console import console, note, track
+from xlm_platform.console import console, note
+from xlm_platform.mapping import Work, tracked
 from xlm_platform.storage import Location, without_secrets
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_TASKS, _TASK_BYTES = 512, 1 << 22
 _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 
 # Read when Ray is imported or started.
@@ -168,7 +170,7 @@ class Runtime:
                 _temp_dir=self.scratch,
             )
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item], description: str) -> Iterator[Result]:
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item], work: Work) -> Iterator[Result]:
         """`function` of each item, in order, as Ray Data tasks. With no items, Ray is not started."""
         if not items:
             return
@@ -178,11 +180,15 @@ class Runtime:
         def task(batch: dict[str, Any]) -> dict[str, list[bytes]]:
             return {"result": [pickle.dumps(_or_mistake(function, pickle.loads(item))) for item in batch["item"]]}
 
+        # Each task costs milliseconds, so thousands of tiny files go in groups.
+        most_tasks = max(_TASKS, sum(map(work.size, items)) // _TASK_BYTES if work.size else 0)
         rows = [{"item": pickle.dumps(item)} for item in items]
-        dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(task, batch_size=None)
+        dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks)).map_batches(
+            task, batch_size=None
+        )
         dataset.context.execution_options.preserve_order = True
         dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
-        for row in track(dataset.iter_rows(), len(items), description):
+        for row in tracked(dataset.iter_rows(), items, work):
             if isinstance(result := pickle.loads(row["result"]), UserError):
                 raise result
             yield result

@@ -1,11 +1,11 @@
-"""One way to write a value that changes over a run, for the learning rate, the masking rate and the batch size.
+"""One way to write a value that changes over a run, for the learning rate, the masking rate, the batch size and alpha.
 
 A schedule maps places to values, with straight lines between them: `{0: 0.4, 80%: 0.15}`. A place is a step, or a
 percentage of the run.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,10 +14,11 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Schedule:
-    """In absolute steps. Level before the first point and after the last."""
+    """In absolute steps. Level before the first point, and after the last unless it falls as step^-½ from there."""
 
     steps: list[int]
     values: list[float]
+    inverse_sqrt: bool = False
 
     @classmethod
     def of(cls, written: float | Mapping[str, float], start: int, end: int) -> "Schedule":
@@ -28,7 +29,8 @@ class Schedule:
         return cls(list(points), list(points.values()))
 
     def at(self, step: int) -> float:
-        return float(np.interp(step, self.steps, self.values))
+        value = float(np.interp(step, self.steps, self.values))
+        return value * min(1.0, (self.steps[-1] + 1) / (step + 1)) ** 0.5 if self.inverse_sqrt else value
 
 
 def offset(place: str, steps: int) -> float:
@@ -37,7 +39,7 @@ def offset(place: str, steps: int) -> float:
     return float(place[:-1]) * steps / 100 if place.endswith("%") else int(place)
 
 
-def check_places(written: Mapping[str, float], steps: int) -> None:
+def check_places(written: Sequence[str], steps: int) -> None:
     offsets = [offset(place, steps) for place in written]
     if any(earlier >= later for earlier, later in pairwise(offsets)) or offsets[-1] > steps:
         raise ValueError(f"has the places {', '.join(written)}, which should rise and lie within the {steps:,} steps")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from xlm_platform.train.events import mean_of
 
 if TYPE_CHECKING:
     from xlm_models.inference import Candidate
-    from xlm_platform.api import Prepared
+    from xlm_platform.corpus.summary import Prepared
     from xlm_platform.demo import FilledMask
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
@@ -35,34 +36,63 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: i
 
 def show_prepared(prepared: Prepared) -> None:
     _table(
-        ["language", "documents", "lines", "tokens", "unknown", "held out", "copies"],
+        ["language", "documents", "lines", "bytes", "tokens", "a character", "unknown", "held out", "dropped"],
         (
             [
                 code,
-                f"{own.documents:,}",
-                f"{own.lines:,}",
-                f"{own.tokens:,}",
+                *(f"{count:,}" for count in (own.documents, own.lines, own.bytes, own.tokens)),
+                f"{own.tokens_per_character:.2f}",
                 f"{own.unknown_rate:.3%}",
                 f"{own.held_out_lines:,}",
-                f"{own.dropped_lines:,}",
+                _dropped(copies=own.dropped_lines, empty=own.empty, capped=own.over_limit),
             ]
             for code, own in prepared.languages.items()
         ),
     )
+    if prepared.pairs:
+        out.print()
+        _table(
+            ["pair", "pairs", "tokens", "unknown", "held out", "dropped"],
+            (
+                [
+                    name,
+                    *(f"{own.pairs:,}", f"{own.tokens:,}", f"{own.unknown_rate:.3%}", f"{own.held_out_pairs:,}"),
+                    _dropped(copies=own.dropped_pairs, blank=own.blank_pairs, long=own.too_long_pairs),
+                ]
+                for name, own in prepared.pairs.items()
+            ),
+        )
     out.print("\nheld out: lines kept for validation. copies: their repeats, which were dropped from training.")
     out.print(f"Vocabulary of {prepared.vocab_size:,}: {prepared.vocabulary}")
 
 
+def _dropped(**counts: int) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count) or "0"
+
+
 def show_estimate(plan: Estimate) -> None:
+    first, last = plan.stages[0].shares, plan.stages[-1].shares
+    changing = ["from step", "at first", "at last"] if first != last else []
     _table(
-        ["language", "tokens", "natural share", "sampled share", "passes"],
+        ["language", "tokens", "natural share", "sampled share", "passes", *changing],
         (
             [code, f"{own.tokens:,}", f"{own.natural_share:.2%}", f"{own.share:.2%}", f"{own.passes:,.2f}"]
+            + ([f"{own.first_step or 0:,}", f"{first[code]:.2%}", f"{last[code]:.2%}"] if changing else [])
             for code, own in plan.languages.items()
         ),
     )
+    if plan.pairs:
+        out.print()
+        _table(
+            ["pair", "pairs", "too long", "sampled share", "passes"],
+            (
+                [name, f"{p.pairs:,}", f"{p.too_long:,}", f"{p.share:.2%}", f"{p.passes:,.2f}"]
+                for name, p in plan.pairs.items()
+            ),
+        )
     body = plan.parameters - plan.embedding_parameters
     out.print(f"\nParameters  {plan.parameters:,}: {plan.embedding_parameters:,} in embeddings, {body:,} in the rest")
+    out.print("Objectives  " + ", ".join(f"{name.upper()} {share:.0%}" for name, share in plan.objectives.items()))
     out.print(
         f"Training    {plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.2e} FLOPs, peak rate {plan.lr:g}"
     )
@@ -70,28 +100,41 @@ def show_estimate(plan: Estimate) -> None:
         f"Memory      about {plan.cpu_memory_bytes / 2**30:.1f} GiB a worker on a CPU, "
         f"{plan.gpu_memory_bytes / 2**30:.1f} GiB on an 80 GB GPU"
     )
+    for warning in plan.warnings:
+        out.print(f"\n{warning}")
 
 
 def show_trained(trained: Trained) -> None:
-    if scores := trained.valid:
+    for objective, scores in trained.objectives.items():
+        unit = "pair" if objective == "tlm" else "language"
         _table(
-            ["language", "loss", "unigram loss", "accuracy", "targets"],
+            [unit, f"{objective.upper()} loss", "unigram loss", "perplexity", "accuracy", "targets"],
             (
-                [code, f"{s.loss:.3f}", f"{s.unigram_loss:.3f}", f"{s.accuracy:.1%}", f"{s.targets:,}"]
-                for code, s in scores.items()
+                [
+                    name,
+                    f"{s.loss:.3f}",
+                    f"{s.unigram_loss:.3f}",
+                    f"{math.exp(min(s.loss, 99)):,.1f}",
+                    f"{s.accuracy:.1%}",
+                    f"{s.targets:,}",
+                ]
+                for name, s in scores.items()
             ),
         )
         loss, unigram = mean_of(scores), mean_of(scores, "unigram_loss")
-        out.print(f"\nMean over {len(scores)} languages: loss {loss:.3f}, unigram loss {unigram:.3f} (nats).")
+        out.print(f"\nMean over {len(scores)} {unit}s: loss {loss:.3f}, unigram loss {unigram:.3f} (nats).")
         if loss > unigram - CLEARLY_BELOW_UNIGRAM:
             out.print(
                 "That is no better than guessing by word frequency: the model does not use context yet. Train longer."
             )
+    if trained.model_step != trained.step:
+        out.print(f"These are the scores of step {trained.model_step:,}, the best, which is the run's model.")
     out.print(f"Step {trained.step:,}, {trained.tokens_per_second:,.0f} tokens/s. Run: {trained.run}")
 
 
 def show_filled(filled: Sequence[FilledMask]) -> None:
-    out.print("\nThe held-out masks that the model is surest of:")
+    if filled:
+        out.print("\nThe held-out masks that the model is surest of:")
     for one in filled:
         out.print(f"  {one.language:8}{one.text}\n  {'':8}guessed {' | '.join(one.guesses)}   true {one.truth}")
 

@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import xlm_models
 from xlm_models.errors import UserError
+from xlm_models.tokenizers import Kind
 from xlm_platform.console import note
 from xlm_platform.storage import SQLITE, Location, without_secrets
 
@@ -84,12 +85,22 @@ class Tracker:
         new = [Metric(key, value, now, step) for key, value in values.items() if step > self._last_step.get(key, -1)]
         self._send(lambda: self.client.log_batch(self.run_id, metrics=new))
 
+    def files(self, name: str, write: Callable[[Path], None]) -> None:
+        """What `write` puts into a folder becomes the run's artifacts under `name`."""
+
+        def log() -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                write(Path(folder))
+                self.client.log_artifacts(self.run_id, folder, name)
+
+        self._send(log)
+
     def checkpoint(self, location: str, step: int) -> None:
         """By reference: a logged model whose `uri` tag says where the checkpoint lies."""
         tags = {"uri": location, "step": str(step), "mlflow.model.isExternal": "true"}
         self._send(lambda: self._log_model(f"checkpoint-{step}", step, tags, None))
 
-    def model(self, step: int, width: int, export: Callable[[Path], None]) -> None:
+    def model(self, step: int, width: int, vocabulary: Kind, export: Callable[[Path], None]) -> None:
         """The Hugging Face folder that `export` writes, as a pyfunc model with the code that runs it and no pickle."""
 
         def log() -> None:
@@ -98,7 +109,7 @@ class Tracker:
                 return
             with tempfile.TemporaryDirectory() as folder:
                 export(Path(folder, "huggingface"))
-                _save_pyfunc(Path(folder, "huggingface"), width, Path(folder, "model"))
+                _save_pyfunc(Path(folder, "huggingface"), width, vocabulary, Path(folder, "model"))
                 self._log_model("model", step, {"step": str(step)}, Path(folder, "model"))
 
         self._send(log)
@@ -151,11 +162,13 @@ class Tracker:
         return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
 
 
-def _save_pyfunc(exported: Path, width: int, target: Path) -> None:
+def _save_pyfunc(exported: Path, width: int, vocabulary: Kind, target: Path) -> None:
     import mlflow.pyfunc
     import numpy as np
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+
+    from xlm_models.tokenizers.bpe import PACKAGES
 
     warnings.filterwarnings("ignore", ".*An input example was not provided")  # The signature is given.
     mlflow.pyfunc.save_model(
@@ -163,11 +176,20 @@ def _save_pyfunc(exported: Path, width: int, target: Path) -> None:
         loader_module="xlm_models.inference",
         data_path=str(exported),
         code_paths=[str(Path(xlm_models.__file__).parent)],
-        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _MODEL_REQUIREMENTS],
+        pip_requirements=[
+            f"{name}=={version(name).partition('+')[0]}"
+            for name in (*_MODEL_REQUIREMENTS, *(PACKAGES if vocabulary == "bpe" else ()))
+        ],
         signature=ModelSignature(
             Schema([ColSpec("string")]),
             Schema([TensorSpec(np.dtype("float32"), (-1, width))]),
-            ParamSchema([ParamSpec("layer", "long", -1), ParamSpec("truncate", "boolean", False)]),
+            ParamSchema(
+                [
+                    ParamSpec("layer", "long", -1),
+                    ParamSpec("truncate", "boolean", False),
+                    ParamSpec("lang", "string", ""),
+                ]
+            ),
         ),
     )
 

@@ -1,30 +1,59 @@
+import bz2
+import gzip
+import lzma
 import random
 
 import numpy as np
+import pyarrow as pa
 
-from xlm_models.tokenizers.unigram import UnigramTokenizer
 from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.prepare import prepare_corpus
+from xlm_platform.corpus.ingest import ingest
+from xlm_platform.corpus.shards import read_shard
+from xlm_platform.corpus.sources import find_text
+from xlm_platform.job import Data
 from xlm_platform.jobfile import load_job
 from xlm_platform.storage import Location
+from xlm_platform.train.setup import Setup
+
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda b: pa.compress(b, "zstd", True),
+}
 
 
-def here(function, items, description):
+def here(function, items, work):
     """Preparation's map, without Ray."""
     return map(function, items)
 
 
 def prepared(job, run=here):
-    cache = Cache.under(Location.of(job.storage))
-    return cache, prepare_corpus(job.data, job.vocab, cache, run)
+    setup = Setup.of(job)
+    return setup.cache, setup.corpus(run)
+
+
+def write_files(folder, files):
+    """Compressed as their names say, unless they are bytes already."""
+    for name, content in files.items():
+        text = "\n".join(content) + "\n" if isinstance(content, list) else content
+        compress = COMPRESSORS.get(name.rpartition(".")[2], bytes)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text if isinstance(text, bytes) else compress(text.encode()))
+    return folder
+
+
+def ingested(folder, content, name="x.txt"):
+    """The cache, one file's Text, and its lines."""
+    write_files(folder, {name: content})
+    cache, data = Cache.under(Location.of(folder)), Data(text={"path": str(folder / name), "language": "x"})
+    text = ingest(cache, find_text(data.text, data, "data.text")[0][0]).texts[""]
+    return cache, text, [line for shard in text.shards for line in read_shard(cache, shard)["text"].to_pylist()]
 
 
 def prepare_files(folder, files, *overrides, run=here):
     """Write `files` (name: text, bytes or lines) and prepare them."""
-    (folder / "text").mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        text = "\n".join(content) + "\n" if isinstance(content, list) else content
-        (folder / "text" / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    write_files(folder / "text", files)
     return prepared(load_job({"storage": str(folder / "runs"), "data": {"text": str(folder / "text")}}, overrides), run)
 
 
@@ -41,7 +70,7 @@ def tokens_of(cache, corpus, paths):
 
 def parts_of(cache, corpus, code):
     """The training lines and the validation lines, decoded from the token files."""
-    tokenizer, language = UnigramTokenizer(cache.read(corpus.vocabulary.path)), corpus.languages[code]
+    tokenizer, language = corpus.vocabulary.tokenizer(cache), corpus.languages[code]
     streams = [tokens_of(cache, corpus, paths) for paths in (language.shards, [language.valid_path])]
     return [
         [tokenizer.decode(row.tolist()) for row in np.split(s, np.flatnonzero(s == tokenizer.ids.eos) + 1)[:-1]]

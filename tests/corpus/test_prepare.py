@@ -5,16 +5,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.corpus.helpers import here, parts_of, prepare_files, sentences, tokens_of
+from tests.corpus.helpers import here, ingested, parts_of, prepare_files, sentences, tokens_of, write_files
 from xlm_models.errors import UserError
-from xlm_platform.corpus import ingest
-from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus import formats, ingest
+from xlm_platform.corpus.gather import Gathered
 from xlm_platform.corpus.held_out import hold_out
 from xlm_platform.corpus.manifest import read_counts
-from xlm_platform.corpus.sources import RawFile
+from xlm_platform.corpus.shards import read_shard
 from xlm_platform.corpus.vocabulary import sample_shard, sampling_rates
 from xlm_platform.job import Vocab
-from xlm_platform.storage import Location
 
 FILES = {"a.txt": sentences(2000), "b.txt": sentences(200, 1, "абвгдежз")}
 
@@ -25,9 +24,7 @@ def small_shards(monkeypatch):
 
 
 def text_of(folder, name, lines):
-    (folder / name).write_text("\n".join(lines))
-    cache = Cache.under(Location.of(folder))
-    return cache, ingest.ingest(cache, RawFile(Location.of(folder / name), name))
+    return ingested(folder, lines, name)[:2]
 
 
 def test_every_line_ends_in_one_part_and_the_counts_are_true(tmp_path):
@@ -35,11 +32,15 @@ def test_every_line_ends_in_one_part_and_the_counts_are_true(tmp_path):
     language, (train, valid) = corpus.languages["a"], parts_of(cache, corpus, "a")
     assert len(language.shards) > 1
     assert train == [line for line in FILES["a.txt"] if line not in valid]
-    assert (language.documents, language.train_lines, language.valid_lines) == (1, len(train), 2000 - len(train))
+    assert (language.tally.documents, language.train_lines, language.tally.held_out_lines) == (
+        1,
+        len(train),
+        2000 - len(train),
+    )
     assert 80 < len(valid) <= 100
     counts = np.bincount(tokens_of(cache, corpus, language.shards), minlength=200)
-    assert (read_counts(cache, language.counts_path, 200) == counts).all()
-    assert (language.train_tokens, language.unknown_rate) == (counts.sum(), 0)
+    assert (read_counts(cache, 200, language.counts_path) == counts).all()
+    assert (language.train_tokens, language.tally.unknown_rate) == (counts.sum(), 0)
 
 
 def test_the_held_out_text_is_the_same_for_every_vocabulary(tmp_path):
@@ -50,21 +51,21 @@ def test_the_held_out_text_is_the_same_for_every_vocabulary(tmp_path):
 
 def test_a_file_with_no_documents_is_held_out_evenly_whatever_its_shards(tmp_path, monkeypatch):
     cache, text = text_of(tmp_path, "a", sentences(50_000))
-    lines = hold_out(cache, [text], 0.05, 100_000).lines
+    lines = hold_out(cache, text, 0.05, 100_000).lines
     assert 99_800 < sum(map(len, lines)) <= 100_000
     numbers = np.array([int(line.split()[0]) for line in lines])
     assert np.bincount(numbers // 12_500).min() > 0.1 * len(lines)
     assert 1500 < 100_000 / (np.diff(numbers) != 1).sum() < 2600  # Bytes in a run of neighbouring lines.
 
-    rows = [row for shard in text.shards for row in ingest.read_shard(cache, shard).to_pylist()]
+    rows = [row for shard in text.shards for row in read_shard(cache, shard).to_pylist()]
     assert lines == [row["text"] for row in sorted(rows, key=lambda row: row["piece"])[: len(lines)]]
 
 
 @pytest.mark.parametrize(("lines", "held_out"), [(40, (1, 2)), (2, (1,)), (1, (0,))])
 def test_the_held_out_part_shrinks_to_fit(tmp_path, lines, held_out):
     language = prepare_files(tmp_path, {"a.txt": sentences(300), "b.txt": sentences(lines, 1)})[1].languages["b"]
-    assert language.valid_lines in held_out
-    assert language.train_lines + language.valid_lines == lines
+    assert language.tally.held_out_lines in held_out
+    assert language.train_lines + language.tally.held_out_lines == lines
 
 
 def test_repeated_text_keeps_most_for_training_and_nothing_leaks(tmp_path):
@@ -74,7 +75,7 @@ def test_repeated_text_keeps_most_for_training_and_nothing_leaks(tmp_path):
     assert not set(train_a + train_b) & set(valid_a + valid_b)
     language = corpus.languages["a"]
     assert language.train_lines > 3500
-    assert language.train_lines + language.valid_lines + language.dropped_lines == 5000
+    assert language.train_lines + language.tally.held_out_lines + language.tally.dropped_lines == 5000
 
 
 def test_a_copy_in_other_forms_does_not_leak(tmp_path):
@@ -91,15 +92,19 @@ def test_one_long_line_is_split_and_loses_nothing(tmp_path):
     train, valid = parts_of(cache, corpus, "a")
     assert Counter(" ".join(train + valid).split()) == Counter(line.split())
     assert 0.03 < len(valid) / len(train) < 0.06
-    assert corpus.languages["a"].train_lines + corpus.languages["a"].valid_lines == 1
+    assert corpus.languages["a"].train_lines + corpus.languages["a"].tally.held_out_lines == 1
 
 
 def test_the_sample_has_the_temperature_shares(tmp_path):
     texts = {name: text_of(tmp_path, name, sentences(count)) for name, count in [("a", 16_000), ("b", 1000)]}
     shards, cache = {name: text.shards for name, (_, text) in texts.items()}, texts["a"][0]
-    rates = sampling_rates(shards, Vocab(alpha=0.5, sample_bytes=500_000))
+    rates = sampling_rates(
+        {(name,): Gathered(name, text, 0) for name, (_, text) in texts.items()}, Vocab(alpha=0.5, sample_bytes=500_000)
+    )
     drawn = {
-        name: [line for shard in own for line in sample_shard(cache, shard, np.empty(0, np.uint64), rates[name]).lines]
+        name: [
+            line for shard in own for line in sample_shard(cache, shard, np.empty(0, np.uint64), [rates[name]])[0].lines
+        ]
         for name, own in shards.items()
     }
     assert len(drawn["a"]) / len(drawn["b"]) == pytest.approx(16**0.5, rel=0.05)
@@ -117,9 +122,9 @@ def test_only_what_changed_is_done_again(tmp_path):
     def stages(*overrides, files=None):
         done = {}
 
-        def run(function, items, description):
-            done.update({description: len(items)} if items else {})
-            return here(function, items, description)
+        def run(function, items, work):
+            done.update({work.description: len(items)} if items else {})
+            return here(function, items, work)
 
         return prepare_files(tmp_path, files or {}, "vocab.size=200", *overrides, run=run)[1].digest, done
 
@@ -143,3 +148,98 @@ def test_a_size_that_the_text_cannot_fill(tmp_path):
 def test_a_language_of_invisible_characters_is_named(tmp_path):
     with pytest.raises(UserError, match="No text is left to train b on"):
         prepare_files(tmp_path, {"a.txt": sentences(50), "b.txt": "\u200b\x01\n"})
+
+
+def test_an_interrupted_reading_keeps_its_shards_and_ends_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "BLOCK_BYTES", 7000)
+    content = "\n\n".join("\n".join(sentences(7, seed)) for seed in range(700))
+    expected, write, written = ingested(tmp_path / "whole", content)[1], ingest.write_shard, []
+
+    def interrupted(*call):
+        if len(written) == 3:
+            written.append(None)
+            raise KeyboardInterrupt
+        written.append(write(*call))
+        return written[-1]
+
+    monkeypatch.setattr(ingest, "write_shard", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        prepare_files(tmp_path, {"a.txt": content})
+    assert prepare_files(tmp_path, {})[1].languages["a"].tally.documents == 700
+    assert [text.shards[0].digest for text in written if text] == [shard.digest for shard in expected.shards]
+    assert len(expected.shards) > 4
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_adding_a_language_under_a_pinned_vocabulary_leaves_the_others_alone(tmp_path, kind):
+    cache, first = prepare_files(tmp_path, FILES, "vocab.size=200", f"vocab.kind={kind}")
+    pinned = f"vocab.from={cache.root / first.vocabulary.folder}"
+    second = prepare_files(tmp_path, {"c.txt": sentences(50, 5)}, pinned)[1]
+    assert second.vocabulary == first.vocabulary
+    assert [second.languages[code].shards for code in "ab"] == [first.languages[code].shards for code in "ab"]
+    with pytest.raises(UserError, match=r"vocab\.size is 300, but vocab\.from has 200"):
+        prepare_files(tmp_path, {}, pinned, "vocab.size=300")
+
+
+def test_a_second_vocabulary_of_the_same_size_meets_no_old_tokens(tmp_path):
+    one, other = (prepare_files(tmp_path, FILES, "vocab.size=200", f"vocab.alpha={alpha}") for alpha in (0, 1))
+    assert one[1].vocabulary.digest != other[1].vocabulary.digest
+    for cache, corpus in (one, other):
+        (tmp_path / "pinned.model").write_bytes(corpus.vocabulary.read(cache)["sentencepiece.model"])
+        assert prepare_files(tmp_path, {}, f"vocab.from={tmp_path}/pinned.model")[1].digest == corpus.digest
+    with pytest.raises(UserError, match="not a SentencePiece unigram model"):
+        prepare_files(tmp_path, {}, f"vocab.from={tmp_path}/text/a.txt")
+
+
+def test_a_users_own_codes(tmp_path):
+    (tmp_path / "codes").write_text("\ufeff#version: 0.2\r\na b\r\nab c</w>\r\n")
+    cache, corpus = prepare_files(tmp_path, FILES, f"vocab.codes={tmp_path}/codes")
+    tokenizer = corpus.vocabulary.tokenizer(cache)
+    assert [tokenizer.piece(token) for token in tokenizer.encode(["abc abd"])[0][1:-1]] == ["abc", "ab@@", "d"]
+    (tmp_path / "codes").write_text("a b 2\na b 1\n")
+    with pytest.raises(UserError, match="line 2, makes ab"):
+        prepare_files(tmp_path, {}, f"vocab.codes={tmp_path}/codes")
+
+
+def test_a_users_own_validation_text_is_all_kept_from_training(tmp_path):
+    own = FILES["a.txt"][:100] + sentences(100, 7)
+    write_files(tmp_path / "text" / "mine", {"a.txt": own})
+    cache, corpus = prepare_files(tmp_path, FILES, f"data.valid={tmp_path}/text/mine")
+    train, valid = parts_of(cache, corpus, "a")
+    assert (train, sorted(valid)) == (FILES["a.txt"][100:], sorted(own))
+    assert corpus.languages["a"].tally.dropped_lines == 100
+    assert corpus.languages["b"].tally.held_out_lines > 0
+    assert (
+        parts_of(*prepare_files(tmp_path, {}, f"data.valid={tmp_path}/text/mine", "data.held_out_bytes=500"), "a")[0]
+        == train
+    )
+
+
+def test_a_cap_takes_a_fair_part_and_a_larger_cap_holds_it(tmp_path):
+    files = {"a.txt": "\n\n".join(FILES["a.txt"]), "b.txt": FILES["b.txt"]}
+    (small, valid), (large, _), (whole, same) = (
+        parts_of(*prepare_files(tmp_path, files, f"data.max_bytes={{a: {cap}}}"), "a")
+        for cap in (10_000, 30_000, 10**9)
+    )
+    assert 9700 < sum(map(len, small)) <= 10_000
+    assert set(small) < set(large) < set(whole)
+    assert valid == same
+    assert np.bincount([int(line.split()[0]) // 500 for line in small]).min() > 0.15 * len(small)
+    tally = prepare_files(tmp_path, {}, "data.max_bytes=10000")[1].languages["a"].tally
+    assert tally.lines + tally.over_limit == 2000
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_a_tiny_language_keeps_its_letters_and_marks_and_control_words_are_text(tmp_path, kind):
+    marked = ["می\u200cخواهم", "ශ්\u200dරී", "ọ̀rọ̀", "हिन्दी", "< s > < pad > < mask >".replace(" ", " " * (kind == "bpe"))]
+    files = {"sw.txt": sentences(20_000), "zgh.txt": sentences(30, 1, "ⴰⴱⴳⴷⴹⴻⴼⴽⵀⵃⵄⵅⵇⵉⵊⵍⵎⵏⵓⵔ"), "x.txt": marked}
+    cache, corpus = prepare_files(
+        tmp_path, files, f"vocab.kind={kind}", "vocab.size=300", "vocab.alpha=1", "vocab.sample_bytes=5000"
+    )
+    assert [own.tally.unknown_rate for own in corpus.languages.values()] == [0, 0, 0]
+    for code in ("x", "zgh"):
+        assert sorted(line for part in parts_of(cache, corpus, code) for line in part) == sorted(files[f"{code}.txt"])
+    tally = corpus.languages["x"].tally
+    assert tally.tokens_per_character == (tally.tokens - 5) / len("".join(marked))
+    with pytest.raises(UserError, match="too small for this text's"):
+        prepare_files(tmp_path, {}, f"vocab.kind={kind}", "vocab.size=40")

@@ -1,35 +1,22 @@
-import bz2
-import gzip
-import lzma
+import unicodedata
 
-import pyarrow as pa
 import pytest
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.corpus.helpers import sentences
+from tests.corpus import helpers
+from tests.corpus.helpers import COMPRESSORS, prepare_files, sentences
 from xlm_models.errors import UserError
 from xlm_platform.corpus import formats
-from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.ingest import ingest, read_shard
-from xlm_platform.corpus.sources import RawFile, find_files
-from xlm_platform.job import Source
+from xlm_platform.corpus.clean import clean, cut
 from xlm_platform.storage import Location
 
 CLEAN = "Première ligne\nsecond line\n\nтретья строка\n".encode()
-COMPRESSORS = {
-    "gz": gzip.compress,
-    "bz2": bz2.compress,
-    "xz": lzma.compress,
-    "zst": lambda b: pa.compress(b, "zstd", True),
-}
 
 
-def ingested(folder, content, name="x.txt"):
-    (folder / name).write_bytes(content)
-    cache = Cache.under(Location.of(folder))
-    text = ingest(cache, RawFile(Location.of(folder / name), "x"))
-    return text, [line for shard in text.shards for line in read_shard(cache, shard)["text"].to_pylist()]
+def ingested(*call):
+    return helpers.ingested(*call)[1:]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +49,37 @@ def test_a_broken_archive_is_named(tmp_path, suffix, kept):
     archive = COMPRESSORS[suffix]("\n".join(sentences(3000)).encode())
     with pytest.raises(UserError, match=rf"Cannot read .*x\.txt\.{suffix} past line"):
         ingested(tmp_path, archive[kept], f"x.txt.{suffix}")
-    assert not list(tmp_path.glob("prepared/**/*.*"))
+    assert not list(tmp_path.glob("prepared/records/Ingested/*"))
+
+
+@pytest.mark.parametrize("block", [1, 7, 16])
+def test_the_size_of_a_read_changes_nothing(tmp_path, monkeypatch, block):
+    expected = ingested(tmp_path / "whole", CLEAN * 3)[0]
+    monkeypatch.setattr(formats, "BLOCK_BYTES", block)
+    text = ingested(tmp_path, (b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n")) * 3)[0]
+    assert (text.digest, text.documents) == (expected.digest, 4)
+
+
+def assert_cleaned_as_unicodedata_would(lines):
+    text, hashes = clean([line.encode() for line in lines])
+    expected = [" ".join(unicodedata.normalize("NFC", line).split()) for line in lines]
+    assert text.to_pylist() == expected
+    assert hashes.tolist() == [
+        xxhash.xxh3_64_intdigest(unicodedata.normalize("NFKC", line).encode()) for line in expected
+    ]
+
+
+def test_the_quick_check_misses_no_character():
+    characters = [chr(point) for point in range(0x32000) if not 0xD800 <= point < 0xE000]
+    assert_cleaned_as_unicodedata_would(
+        [f"a{c}b" for c in characters] + [unicodedata.normalize("NFD", c) for c in characters]
+    )
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ae \t\u00a0\u0301\u0323\u093c\u094dनड़ୋୋé각\u11a8ａ\u0e38\u0e48\u05b0\u05bc", max_size=6)))
+def test_the_quick_check_misses_no_sequence(lines):
+    assert_cleaned_as_unicodedata_would(lines)
 
 
 def test_only_lf_ends_a_line(tmp_path):
@@ -82,71 +99,17 @@ def test_only_lf_ends_a_line(tmp_path):
 def test_what_is_not_text_is_refused_with_its_place(tmp_path, monkeypatch, content, message):
     monkeypatch.setattr(formats, "MAX_LINE_BYTES", 1000)
     with pytest.raises(UserError, match=message):
-        ingested(tmp_path, content)
+        prepare_files(tmp_path, {"x.txt": content})
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.text("aé中😀 ", min_size=1).map(str.strip).filter(bool), st.integers(8, 20))
 def test_cutting_a_line_loses_nothing(line, most):
-    parts = list(formats.cut(line.encode(), most))
+    parts = list(cut(line.encode(), most))
     assert all(0 < len(part) <= most for part in parts)
     assert "".join(part.decode() for part in parts).replace(" ", "") == line.replace(" ", "")
-
-
-@pytest.fixture
-def folder(tmp_path):
-    for name in [
-        "no.txt",
-        "nan.txt.xz",
-        "zh-Hans.TXT",
-        "README.txt",
-        "LICENSE",
-        "._no.txt",
-        "notes.md",
-        "more/swh_Latn.txt",
-    ]:
-        (tmp_path / "a [b]" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "a [b]" / name).write_text("text")
-    return tmp_path / "a [b]"
-
-
-def codes(*sources, languages=None):
-    return [file.language for file in find_files([Source.model_validate(s) for s in sources], languages)[0]]
-
-
-def test_folders_files_and_globs(folder):
-    assert codes(folder) == codes(folder, folder / "no.txt") == ["nan", "no", "zh-Hans"]
-    assert codes(folder, languages=["no"]) == codes(folder.parent / "*" / "n?.txt") == ["no"]
-    assert codes(folder.parent / "**" / "*.txt") == codes(folder / "*.txt", folder / "m*") == ["no", "swh_Latn"]
-    assert codes({"path": str(folder / "notes.md"), "language": "en"}) == ["en"]
-    passed_over = find_files([Source(path=str(folder))], None)[1]
-    assert [name.rpartition("/")[2] for name in passed_over] == ["LICENSE", "README.txt", "more", "notes.md"]
-
-
-@pytest.mark.parametrize("name", ["README_en.txt", "LICENSES.txt", "licence-cc.txt", "SHA256SUMS.txt"])
-def test_papers_beside_a_corpus_are_no_language(folder, name):
-    (folder / name).write_text("text")
-    assert codes(folder) == ["nan", "no", "zh-Hans"]
-
-
-def test_json_is_not_trained_on_as_text(folder):
-    (folder / "sw.jsonl.zst").write_text("text")
-    with pytest.raises(UserError, match="not plain text"):
-        codes({"path": str(folder / "sw.jsonl.zst"), "language": "sw"})
 
 
 def test_a_file_that_is_not_there_is_not_called_cut_off(tmp_path):
     with pytest.raises(UserError, match=r"Cannot open .*typo\.txt: No such file"):
         list(formats.read_lines(Location.of(tmp_path / "typo.txt")))
-
-
-def test_missing_and_empty_files_are_named(folder):
-    with pytest.raises(UserError, match="nowhere, which does not exist"):
-        codes(folder / "nowhere")
-    with pytest.raises(UserError, match=r"Found no text in .*notes\.md"):
-        codes(folder / "notes.md")
-    with pytest.raises(UserError, match=r"data\.languages has zh, .* zh-Hans"):
-        codes(folder, languages=["zh"])
-    (folder / "zu.txt").touch()
-    with pytest.raises(UserError, match=r"zu\.txt holds no text"):
-        codes(folder)

@@ -16,10 +16,10 @@ from tests.models.helpers import (
     small_config,
     transformers_loss,
 )
+from xlm_models.batch import IGNORED
 from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.hardware import Execution
-from xlm_models.heads import MaskedLM
-from xlm_models.objectives import IGNORED, Batch
+from xlm_models.heads import LanguageModel
 from xlm_models.step import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -29,7 +29,7 @@ both_recipes = pytest.mark.parametrize("layout", ["xlm-r", "modern"])
 @both_recipes
 def test_loss_and_gradient_equal_transformers(layout):
     ours = random_model(small_config(layout))
-    theirs, batch = as_transformers(ours).cuda(), Batch(*(part.cuda() for part in random_batch(small_config())))
+    theirs, batch = as_transformers(ours).cuda(), random_batch(small_config()).map(torch.Tensor.cuda)
     loss, expected = ours.cuda()(batch, 1 / (batch.labels != IGNORED).sum()), transformers_loss(theirs, batch)
     (loss + expected).backward()
     assert_close(loss, expected, atol=1e-4, rtol=0)
@@ -49,7 +49,7 @@ def test_the_compiled_step_under_ddp_follows_the_cpu_and_never_waits(layout, tmp
     with one_rank_group("nccl", tmp_path):
         step = make_step(small_config(layout), "cuda", micro_batch=4)
         assert losses_of(step) == pytest.approx(expected, rel=0.02)
-        batch = Batch(*(part.pin_memory() for part in random_batch(small_config())))
+        batch = random_batch(small_config()).map(torch.Tensor.pin_memory)
         torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.compiler.set_stance("fail_on_recompile"):
@@ -81,7 +81,7 @@ def test_the_micro_batch_shrinks_to_the_memory_that_is_there():
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(4 * 2**30 / torch.cuda.mem_get_info()[1])
     try:
-        step = Step(MaskedLM.initialised(config, 0).cuda(), OptimizerConfig(), Execution(compile=False), 256, 512)
+        step = Step(LanguageModel.initialised(config, 0).cuda(), OptimizerConfig(), Execution(compile=False), 256, 512)
         results = [step(random_batch(config, 256), 1e-4, seed) for seed in range(2)]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -5,12 +5,13 @@ import torch
 import transformers
 from torch import distributed, multiprocessing
 
+from xlm_models.batch import IGNORED
 from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.hardware import Execution
-from xlm_models.heads import MaskedLM
-from xlm_models.huggingface.config import to_hf_config
+from xlm_models.heads import LanguageModel
+from xlm_models.huggingface.config import XLM_R_IDS, to_hf_config
 from xlm_models.huggingface.weights import to_hf_weights
-from xlm_models.objectives import IGNORED, Batch, mask_tokens
+from xlm_models.objectives import mask_tokens
 from xlm_models.step import Step
 from xlm_models.tokenizers import SpecialIds
 
@@ -19,12 +20,14 @@ LAYOUTS = ["xlm-r", "xlm-r-xl", "modern"]
 
 def small_config(layout="xlm-r", dropout=0.0):
     modern = {"local_layers": (0, 2), "local_window": 8, "rope_theta": 5e4} if layout == "modern" else {}
+    if layout == "xlm":
+        return EncoderConfig(203, 3, 32, 2, 128, 24, dropout, 1e-12, layout, languages=("de", "en", "sw"))
     return EncoderConfig(203, 3, 32, 2, 64, 24, dropout, layout=layout, **modern)
 
 
 def random_model(config):
     """With no zero bias or unit gain behind which a wrong mapping could hide."""
-    model = MaskedLM.initialised(config, 0)
+    model = LanguageModel.initialised(config, 0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -38,15 +41,15 @@ def random_batch(config, rows=8, seed=0):
     tokens = rng.integers(ids.words.start, ids.words.stop, (rows, config.max_len))
     tokens[rng.random(tokens.shape) < np.linspace(1, 0, rows)[:, None] ** 3] = ids.eos
     tokens[:, 0] = ids.bos
-    return Batch(*map(torch.tensor, mask_tokens(tokens, ids, [seed])))
+    return mask_tokens(tokens, ids, [seed]).map(torch.tensor)
 
 
-def as_transformers(model):
-    settings = to_hf_config(model.config)
+def as_transformers(model, ids=XLM_R_IDS):
+    settings = to_hf_config(model.config, ids)
     theirs = transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.for_model(**settings))
-    result = theirs.load_state_dict(to_hf_weights(model.config, model.state_dict()), strict=False)
+    result = theirs.load_state_dict(to_hf_weights(model.config, model.state_dict(), ids), strict=False)
     assert not result.unexpected_keys
-    assert all("decoder" in key for key in result.missing_keys)  # Those are tied.
+    assert all("decoder" in key or "proj.weight" in key for key in result.missing_keys)  # Those are tied.
     return theirs
 
 
@@ -62,7 +65,7 @@ def make_step(config, device="cpu", **execution):
 
 def losses_of(step, rows=slice(None), steps=4):
     batches = (random_batch(step.model.config, seed=seed) for seed in range(steps))
-    return [step(Batch(*(part[rows] for part in batch)), 1e-2, seed).loss.item() for seed, batch in enumerate(batches)]
+    return [step(batch.rows(rows), 1e-2, seed).loss.item() for seed, batch in enumerate(batches)]
 
 
 def on_ranks(function, ranks, folder, *arguments):

@@ -9,12 +9,12 @@ import transformers
 from torch.testing import assert_close
 
 from tests.models.helpers import LAYOUTS, as_transformers, random_batch, random_model, small_config, transformers_loss
+from xlm_models.batch import IGNORED, Inputs
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
 from xlm_models.huggingface.folder import load_folder, save_folder
 from xlm_models.huggingface.weights import to_hf_weights
 from xlm_models.inference import Pretrained
-from xlm_models.objectives import IGNORED
 from xlm_platform import api
 
 PUBLISHED = "FacebookAI/xlm-roberta-base"
@@ -36,7 +36,7 @@ def test_loss_and_every_gradient(layout, recompute):
     assert_close(gradients, {name: theirs.get_parameter(name).grad for name in gradients}, atol=2e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*LAYOUTS, "xlm"])
 def test_parameter_count(layout):
     config = small_config(layout)
     assert config.parameters == sum(p.numel() for p in random_model(config).parameters())
@@ -61,7 +61,9 @@ def test_exported_logits_at_full_length_and_padded(exported, real_lines):
     real = inputs["attention_mask"].bool()
     assert real.shape[1] == 48
     with torch.no_grad():
-        assert_close(model.logits(inputs["input_ids"], real)[real], theirs(**inputs).logits[real], atol=1e-4, rtol=0)
+        assert_close(
+            model.logits(Inputs(inputs["input_ids"], real=real))[real], theirs(**inputs).logits[real], atol=1e-4, rtol=0
+        )
 
 
 def test_fill_mask_equals_the_pipeline(exported, tokenizer):
@@ -156,5 +158,5 @@ def test_published_xlm_r_base(real_lines):
     real = inputs["attention_mask"].bool()
     with torch.no_grad():
         expected = transformers.AutoModelForMaskedLM.from_pretrained(PUBLISHED)(**inputs).logits[real]
-        assert (ours.model.cpu().logits(inputs["input_ids"], real)[real] - expected).abs().max() < 1e-3
+        assert (ours.model.cpu().logits(Inputs(inputs["input_ids"], real=real))[real] - expected).abs().max() < 1e-3
     assert ours.fill_mask("The capital of France is <mask>.")[0][0].text == "Paris"

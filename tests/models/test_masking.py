@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xlm_models.objectives import IGNORED, mask_tokens
+from xlm_models.batch import IGNORED
+from xlm_models.objectives import mask_tokens
 from xlm_models.tokenizers import SpecialIds
 
 IDS = SpecialIds.xlm_r(5000)
@@ -41,5 +42,7 @@ def test_targets_restore_the_row_and_ignore_how_the_batch_is_split(length, cut, 
     restored[np.nonzero(targets)[0], batch.positions[targets]] = batch.labels[targets]
     assert (restored == rows).all()
     assert (batch.labels[targets] >= IDS.words.start).all()
-    for whole, part in zip(batch, mask_tokens(rows[cut:], IDS, [seed], cut, rate), strict=True):
+    for whole, part in zip(
+        batch.arrays().values(), mask_tokens(rows[cut:], IDS, [seed], cut, rate).arrays().values(), strict=True
+    ):
         assert (whole[cut:] == part).all()

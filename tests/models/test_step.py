@@ -23,7 +23,6 @@ from tests.models.helpers import (
 )
 from xlm_models import hardware
 from xlm_models.huggingface.weights import to_hf_weights
-from xlm_models.objectives import Batch
 
 
 def test_updates_equal_transformers_with_plain_adamw():
@@ -68,7 +67,7 @@ def on_uneven_ranks(rank, ranks):
     before = copy.deepcopy(step.model.state_dict())
     if rank == 1:
         step.model.encoder.register_forward_hook(lambda *call: call[-1] * torch.nan)
-    results["skipped"] = step(Batch(*(part[rows] for part in random_batch(small_config()))), 1e-2, 0).skipped_in_a_row
+    results["skipped"] = step(random_batch(small_config()).rows(rows), 1e-2, 0).skipped_in_a_row
     assert_close(step.model.state_dict(), before, atol=0, rtol=0)
     return results
 
@@ -183,7 +182,7 @@ def test_a_trial_pass_reports_whether_it_fits():
     model = random_model(small_config())
 
     def limit(_, inputs):
-        if len(inputs[0]) > 4:
+        if len(inputs[0].tokens) > 4:
             raise torch.OutOfMemoryError
 
     model.encoder.register_forward_pre_hook(limit)

@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 
 from xlm_models.errors import UserError
-from xlm_models.tokenizers.learn_unigram import choose_alphabet, count_characters, learn_unigram
+from xlm_models.tokenizers.alphabet import count_characters
+from xlm_models.tokenizers.learn_unigram import choose_alphabet, learn_unigram
 
 DELICATE = ["می\u200cخواهم", "ශ්\u200dරී ලංකා", "Ẹ̀kọ́ àwọn ọmọ", "हिन्दी की किताबें", "ⵜⴰⵎⴰⵣⵉⵖⵜ"]
 
@@ -44,7 +45,7 @@ def test_decomposed_text_gets_the_same_ids(tokenizer, real_lines):
 def test_with_too_many_letters_noise_goes_and_a_small_language_stays():
     noise = Counter(dict.fromkeys(map(chr, range(0x4E00, 0x5000)), 1))
     characters = {"en": Counter({"a": 10**7, "b": 10**7}) + noise, "zgh": Counter("ⵜⴰⵎ")}
-    alphabet = choose_alphabet(characters, 106)
+    alphabet = choose_alphabet(characters, str, 106, 6)
     assert len(alphabet) == 50
     assert set("abⵜⴰⵎ") < alphabet
     tokenizer = learn_unigram(["ab " + "".join(noise)] * 5, characters, 106)

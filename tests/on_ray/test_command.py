@@ -18,7 +18,6 @@ from mlflow import MlflowClient
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoints
 
-
 STEPS = 600
 
 
@@ -45,7 +44,13 @@ class Shell:
     def start(self, *arguments):
         command = [sys.executable, "-m", "xlm_platform", *arguments]
         return subprocess.Popen(
-            command, cwd=self.folder, env=self.env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+            command,
+            cwd=self.folder,
+            env=self.env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell passes it on ignored.
         )
 
     def run(self, *arguments, status=0):

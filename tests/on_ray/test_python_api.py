@@ -10,11 +10,11 @@ from mlflow import MlflowClient
 from torch.testing import assert_close
 
 from tests.corpus.helpers import prepared
+from tests.stream.helpers import same
 from tests.train.helpers import final_weights, launch, losses
 from xlm_platform import api
 from xlm_platform.storage import Location
 from xlm_platform.stream import datasource
-from xlm_platform.stream.batches import Stream
 from xlm_platform.train.checkpoint import Checkpoints
 from xlm_platform.train.run import Run
 
@@ -35,13 +35,11 @@ def test_a_bad_file_met_by_a_task_is_a_plain_error(tmp_path):
         api.prepare({"storage": str(tmp_path / "runs"), "data": {"text": str(tmp_path)}})
 
 
-def test_ray_data_delivers_the_stream_in_order(small_job, monkeypatch):
+def test_ray_data_delivers_the_stream_in_order(xlm_job, monkeypatch):
     monkeypatch.setattr(datasource, "SPANS_PER_DATASET", 2)
-    job = small_job("unused", "train.steps=1100", "train.batch_size=5")
-    cache, corpus = prepared(job)
-    stream = Stream(cache, corpus, Run.planned(job, corpus).plan, rank=1, ranks=2)
-    for batch, expected in zip(datasource.ray_batches(stream, 100), stream.batches(100), strict=True):
-        assert all(map(np.array_equal, batch, expected))
+    job = xlm_job("unused", "train.steps=1100", "train.batch_size=5")
+    stream = Run.planned(job, prepared(job)[1]).stream(rank=1, ranks=2)
+    assert same(datasource.ray_batches(stream, 100), stream.batches(100))
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +82,8 @@ def test_mlflow_holds_the_run(trained, small_job):
     references = {model.name: model.tags["uri"] for model in models if model.name != "model"}
     assert references.keys() == {f"checkpoint-{step}" for step in (4, 8, 12, 16)}
     assert references["checkpoint-16"] == result.checkpoint
+    stored = {file.path for file in client.list_artifacts(result.mlflow_run_id, "corpus")}
+    assert stored == {"corpus/languages.png", "corpus/prepared.json"}
 
 
 def test_the_final_model_is_registered_and_loaded_by_mlflow(trained, tmp_path):
@@ -118,3 +118,20 @@ def test_a_run_its_checkpoint_and_its_export_are_one_model(trained, tmp_path):
     assert 'language: ["en", "ru", "sw"]' in (folder / "README.md").read_text()
     with pytest.raises(api.UserError, match="not an empty folder"):
         api.export(result.run, folder)
+
+
+def test_xlm_with_every_objective_on_two_workers(xlm_job):
+    settings = ["train.objectives={mlm: 1, clm: 1, tlm: 2}", "model.dropout=0"]
+    result = api.train(job := xlm_job("xlm-on-ray", *settings), ["cluster.workers=2"])
+    assert {name: list(own) for name, own in result.objectives.items()} == {
+        "mlm": ["en", "ru", "sw"],
+        "clm": ["en", "ru", "sw"],
+        "tlm": ["en-ru", "en-sw"],
+    }
+    client = MlflowClient(f"sqlite:///{job.storage}/mlflow.db")
+    history = [metric.value for metric in client.get_metric_history(result.mlflow_run_id, "train/loss")]
+    assert history == pytest.approx(list(losses(launch(xlm_job("xlm-here", *settings))[1]).values()), rel=1e-5)
+    assert {"valid_tlm_loss/en-sw", "valid/clm_loss", "train/loss_tlm"} < client.get_run(
+        result.mlflow_run_id
+    ).data.metrics.keys()
+    assert api.load_model(result.run).generate("Enter a", 3, lang="en").startswith("Enter a ")

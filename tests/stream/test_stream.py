@@ -8,9 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xlm_models.objectives import IGNORED
+from tests.stream.helpers import joined, same, unmasked
+from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.manifest import Corpus, Language, Vocabulary
+from xlm_platform.corpus.manifest import Corpus, Language, Tally, Vocabulary
+from xlm_platform.corpus.temperature import capped, normalised
 from xlm_platform.jobfile import load_job
 from xlm_platform.storage import Damaged, Location
 from xlm_platform.stream.batches import Stream
@@ -31,32 +33,20 @@ def stream_of(tmp_path_factory):
     for code, size in SIZES.items():
         shards = np.split(np.arange(size, dtype="<u4") + FIRST_ID[code], [size // 3, size // 3, size // 2])
         paths = [cache.write("tokens", ".bin", shard.tobytes()) for shard in shards]
-        languages[code] = Language(1, 100, 0, 0, 0, 0.0, paths, [len(shard) for shard in shards], "", "")
-    corpus = Corpus("digest", Vocabulary("", "", 500_000), languages)
+        languages[code] = Language(Tally(), 100, paths, [len(shard) for shard in shards], "", "")
+    corpus = Corpus("digest", Vocabulary("", "", 500_000), languages, {}, "")
 
     def make(*overrides, after=None):
         settings = {"data": {"text": "unused", "alpha": 0.7}, "train": {"steps": 700, "batch_size": 6, "seq_len": 11}}
         job = load_job(settings, overrides)
-        return Stream(cache, corpus, extended(after.plan, job) if after else first_plan(job, corpus))
+        return Stream(cache, corpus, extended(after.plan, job, corpus) if after else first_plan(job, corpus))
 
     return make
-
-
-def unmasked(batch):
-    rows, targets = batch.tokens.copy(), batch.labels != IGNORED
-    rows[np.nonzero(targets)[0], batch.positions[targets]] = batch.labels[targets]
-    return rows
 
 
 def rows_by_language(stream):
     rows = np.concatenate([unmasked(batch) for batch in stream.batches(0)])
     return {code: rows[(rows[:, 1] >= first) & (rows[:, 1] < first + SIZES[code])] for code, first in FIRST_ID.items()}
-
-
-def same(first, second):
-    return all(
-        np.array_equal(a, b) for one, other in zip(first, second, strict=True) for a, b in zip(one, other, strict=True)
-    )
 
 
 @pytest.mark.parametrize("alpha", [0, 0.3, 0.7])
@@ -68,7 +58,61 @@ def test_shares_match_the_formula_even_below_one_row_a_batch(stream_of, alpha):
 
 
 def test_alpha_can_count_lines(stream_of):
-    assert stream_of("data.unit=lines").plan.phases[0].shares == pytest.approx(dict.fromkeys(SIZES, 1 / 3))
+    assert stream_of("data.unit=lines").plan.stage(0).shares == pytest.approx(dict.fromkeys(SIZES, 1 / 3))
+
+
+def counts_of(stream, steps=slice(None)):
+    firsts = np.array([unmasked(batch)[:, 1] for batch in stream.batches(0)])[steps]
+    return {code: int(((firsts >= first) & (firsts < first + SIZES[code])).sum()) for code, first in FIRST_ID.items()}
+
+
+def test_alpha_follows_its_schedule_and_a_language_joins_late(stream_of):
+    stream = stream_of("data.alpha={300: 1, 301: 0}", "data.join_at={rare: 500}")
+    assert counts_of(stream, slice(300)) == pytest.approx(
+        {"big": 1800 * 200 / 209, "mid": 1800 * 9 / 209, "rare": 0}, abs=0.6
+    )
+    assert counts_of(stream, slice(301, 500)) == {"big": 597, "mid": 597, "rare": 0}
+    assert counts_of(stream, slice(500, None)) == dict.fromkeys(SIZES, 400)
+    for step in (299, 300, 301, 500):
+        assert same([next(stream.batches(step))], itertools.islice(stream.batches(0), step, step + 1))
+
+
+def test_weights_take_the_place_of_alpha(stream_of):
+    assert counts_of(stream_of("data.weights={big: 1, mid: 2, rare: 4}")) == {"big": 600, "mid": 1200, "rare": 2400}
+
+
+def test_unimax_spreads_evenly_up_to_the_cap_also_when_the_run_goes_on(stream_of):
+    first = stream_of("data.alpha=0", "data.max_passes=2")
+    assert counts_of(first) == {"big": 2396, "mid": 1800, "rare": 4}
+    longer = stream_of("data.alpha=0", "data.max_passes=2", "train.steps=800", after=first)
+    assert counts_of(longer) == {"big": 2996, "mid": 1800, "rare": 4}
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(1, 50), st.integers(0, 100)), min_size=1, max_size=8))
+def test_capping_is_filling_with_water(entries):
+    shares = normalised({index: weight for index, (weight, _) in enumerate(entries)})
+    caps = {index: cap / 100 for index, (_, cap) in enumerate(entries)}
+    low, high = 0.0, 1e4
+    for _ in range(60):
+        level = (low + high) / 2
+        low, high = (level, high) if sum(min(caps[i], level * shares[i]) for i in shares) < 1 else (low, level)
+    assert capped(shares, caps) == pytest.approx({i: min(caps[i], level * shares[i]) for i in shares}, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.weights={big: 1}", "needs a weight for mid, rare too"),
+        ("data.join_at={rar: 5}", "has rar, and the corpus does not. The nearest there: rare"),
+        ("data.join_at={big: 5, mid: 5, rare: 1%}", "leaves none of big, mid, rare for step 0"),
+        ("data.join_at={rare: 100%}", "only when the run is over"),
+        ("data.max_passes=0.1", "lasts for only 49.8% of the planned steps"),
+    ],
+)
+def test_a_mixture_that_cannot_be_is_explained(stream_of, override, message):
+    with pytest.raises(UserError, match=message):
+        stream_of(override)
 
 
 def test_rows_are_stretches_of_one_language_visited_equally_often(stream_of):
@@ -84,16 +128,16 @@ def test_rows_are_stretches_of_one_language_visited_equally_often(stream_of):
 
 def test_every_step_mixes_languages_evenly(stream_of):
     plan = stream_of("data.alpha=0.3", "train.batch_size=64").plan
-    counts = np.array([np.bincount(step, minlength=3) for step in plan.span(300).languages])
-    assert np.abs(counts - 64 * np.array(list(plan.phases[0].shares.values()))).max() < 2
-    assert (plan.rows_before(300) - plan.rows_before(256) == counts[:44].sum(0)).all()
+    counts = np.array([np.bincount(step, minlength=3) for step in plan.span(300)[0].sources])
+    assert np.abs(counts - 64 * np.array(list(plan.stage(0).shares.values()))).max() < 2
+    assert (plan.rows_before(300)["mlm", 11] - plan.rows_before(256)["mlm", 11] == counts[:44].sum(0)).all()
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 6])
 def test_ranks_together_get_the_batch_of_one(stream_of, ranks):
     stream = stream_of("train.steps=300")
     shares = zip(*(replace(stream, rank=rank, ranks=ranks).batches(0) for rank in range(ranks)), strict=True)
-    assert same(([np.concatenate(parts) for parts in zip(*step, strict=True)] for step in shares), stream.batches(0))
+    assert same(map(joined, shares), stream.batches(0))
 
 
 @pytest.mark.parametrize("step", [1, 255, 256, 699])
@@ -131,8 +175,10 @@ def test_a_stored_plan_keeps_its_batches(stream_of):
     """Runs resume from a plan and a step alone. If this digest changes, the stored format needs a new version."""
     batches = stream_of("train.batch_size=64").span_batches(300)
     assert (
-        hashlib.sha256(b"".join(part.tobytes() for batch in batches for part in batch)).hexdigest()[:16]
-        == "1f037e0f73d963cb"
+        hashlib.sha256(b"".join(part.tobytes() for batch in batches for part in batch.arrays().values())).hexdigest()[
+            :16
+        ]
+        == "6079bd5e9128cbec"
     )
 
 

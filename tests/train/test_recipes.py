@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from tests.corpus.helpers import prepared, tokens_of
+from tests.stream.helpers import joined, same
+from xlm_models.batch import IGNORED
 from xlm_models.errors import UserError
-from xlm_models.objectives import IGNORED
-from xlm_platform.stream.batches import Stream
 from xlm_platform.train.estimate import estimate
 from xlm_platform.train.recipe import extended
 from xlm_platform.train.run import Run
-from xlm_platform.train.worker import new_model
+from xlm_platform.train.start import new_model
 
 SCHEDULES = [
     "train.steps=200",
@@ -50,11 +50,11 @@ def test_modern_warms_up_stays_and_decays_with_about_the_same_parameters(planned
 
 def test_the_three_schedules_are_written_alike(planned):
     run = planned(*SCHEDULES)
-    batches = list(Stream(run.cache, run.corpus, run.plan).batches(0))
+    batches = list(run.stream().batches(0))
     sizes = [len(batch.tokens) for batch in batches]
     assert (sizes[0], sizes[-1], sizes) == (4, 20, sorted(sizes))
     assert np.abs(sizes - np.interp(range(200), [0, 100], [4, 20])).max() <= 3
-    assert run.plan.rows_before(200).sum() == sum(sizes) == estimate(run).tokens / 32
+    assert sum(run.plan.tokens_before(200).values()) == 32 * sum(sizes) == estimate(run).tokens
     for steps, rate in [(slice(0, 20), 0.5), (slice(100, 120), 0.3)]:
         targets = sum((batch.labels != IGNORED).sum() for batch in batches[steps])
         assert targets / sum((batch.tokens > 2).sum() for batch in batches[steps]) == pytest.approx(rate, abs=0.01)
@@ -63,10 +63,10 @@ def test_the_three_schedules_are_written_alike(planned):
 
 def test_under_schedules_a_batch_still_depends_on_the_step_alone(planned):
     run = planned(*SCHEDULES)
-    whole = list(Stream(run.cache, run.corpus, run.plan).batches(0))
+    whole = list(run.stream().batches(0))
     for step in (0, 31, 99, 199):
-        shares = [next(Stream(run.cache, run.corpus, run.plan, rank, 3).batches(step)) for rank in range(3)]
-        assert all(map(np.array_equal, map(np.concatenate, zip(*shares, strict=True)), whole[step]))
+        shares = [next(run.stream(rank, 3).batches(step)) for rank in range(3)]
+        assert same([joined(shares)], [whole[step]])
 
 
 def test_a_short_trial_does_not_fix_the_momentum(planned, small_job):
@@ -76,7 +76,7 @@ def test_a_short_trial_does_not_fix_the_momentum(planned, small_job):
 
 
 def test_a_later_phase_keeps_the_last_batch_and_masking_rate(planned, small_job):
-    plan = extended(planned(*SCHEDULES).plan, small_job("unused", *SCHEDULES, "train.steps=400"))
+    plan = extended((run := planned(*SCHEDULES)).plan, small_job("unused", *SCHEDULES, "train.steps=400"), run.corpus)
     assert (plan.batch_size(200), plan.mask_rate(200), plan.mask_rate(110)) == (20, 0.1, pytest.approx(0.3))
 
 
@@ -99,7 +99,7 @@ def test_a_bad_schedule_is_explained(small_job, override, message):
 
 def test_the_output_bias_starts_at_the_frequencies_of_the_stream(planned):
     run = planned("recipe=modern", "model.init=unigram", "train.steps=400")
-    labels = np.concatenate([batch.labels.ravel() for batch in Stream(run.cache, run.corpus, run.plan).batches(0)])
+    labels = np.concatenate([batch.labels.ravel() for batch in run.stream().batches(0)])
     seen = np.bincount(labels[labels != IGNORED], minlength=600)
     assert np.abs(new_model(run).head.bias.detach().exp().numpy() - seen / seen.sum()).sum() < 0.15
 

@@ -7,21 +7,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.train.helpers import final_weights, launch, losses
+from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
-from xlm_models.heads import MaskedLM
+from xlm_models.heads import LanguageModel
 from xlm_platform.storage import Location
 from xlm_platform.train import tensors, worker
 from xlm_platform.train.events import Saved, Score, Validated
 from xlm_platform.train.loop import Diverged
 from xlm_platform.train.run import exclusively
 
-RECIPES = ["xlm-r", "modern"]
-
-
-def finished(job, tell=print):
-    run, events = launch(job, tell)
-    return run, list(events)
+RECIPES = ["xlm-r", "xlm", "modern"]
 
 
 def steps_kept(run):
@@ -64,7 +59,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_overwritten(small_job):
 def test_the_last_few_and_the_best_are_kept(small_job, monkeypatch):
     def scored(*values):
         script = iter(values)
-        monkeypatch.setattr(worker, "Validation", lambda *_: lambda *_: {"en": Score(next(script), 0, 0, 1)})
+        monkeypatch.setattr(worker, "Validation", lambda *_: lambda *_: {"mlm": {"en": Score(next(script), 0, 0, 1)}})
 
     settings = ["train.valid_every=3", "train.checkpoint_every=2", "train.keep_checkpoints=2"]
     scored(5, 6, 4, 7)
@@ -75,7 +70,7 @@ def test_the_last_few_and_the_best_are_kept(small_job, monkeypatch):
     assert steps_kept(finished(small_job("kept", *settings, "train.steps=18"))[0]) == [9, 16, 18]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["xlm-r", "modern"])
 def test_more_steps_go_on_with_a_new_warm_up(small_job, recipe):
     first, _ = finished(small_job(f"longer-{recipe}", f"recipe={recipe}"))
     run, events = finished(small_job(f"longer-{recipe}", f"recipe={recipe}", "train.steps=52", "train.micro_batch=2"))
@@ -122,8 +117,8 @@ def test_moved_storage_resumes(small_job, tmp_path):
 def test_divergence_stops_the_run_and_keeps_the_good_checkpoints(small_job, monkeypatch):
     run, events = launch(small_job("diverged", "train.steps=40", "train.checkpoint_every=1", "train.valid_every=40"))
     next(event for event in events if isinstance(event, Saved) and event.step == 5)
-    forward = MaskedLM.forward
-    monkeypatch.setattr(MaskedLM, "forward", lambda *call: forward(*call) * torch.nan)
+    forward = LanguageModel.forward
+    monkeypatch.setattr(LanguageModel, "forward", lambda *call: forward(*call) * torch.nan)
     with pytest.raises(Diverged, match="by step 15"):
         list(events)
     assert steps_kept(run) == [3, 4, 5]
@@ -140,7 +135,7 @@ def test_the_loss_falls_in_every_language(small_job, recipe):
             "train.checkpoint_every=100",
         )
     )
-    first, *_, last = (event.scores for event in events if isinstance(event, Validated))
+    first, *_, last = (event.scores["mlm"] for event in events if isinstance(event, Validated))
     assert [code for code in first if last[code].loss < first[code].loss] == ["en", "ru", "sw"]
 
 

@@ -7,25 +7,30 @@ from torch.nn import functional as F
 
 from tests.corpus.helpers import prepared, tokens_of
 from tests.models.helpers import as_transformers, on_ranks, random_model
-from xlm_models.objectives import IGNORED
-from xlm_platform.train.recipe import encoder_config
-from xlm_platform.train.validate import Validation, masked_held_out
+from xlm_models.batch import IGNORED
+from xlm_platform.train.run import Run
+from xlm_platform.train.validate import Validation, held_out_batches
 
 
 def scores_on(rank, ranks, job, micro_batch=5):
-    scores = Validation(*prepared(job), 32, 10_000, rank, ranks)(
-        random_model(encoder_config(job, 600)), micro_batch, "fp32"
-    )
-    return {f"{code} {name}": value for code, score in scores.items() for name, value in vars(score).items()}
+    run = Run.planned(job, prepared(job)[1])
+    scores = Validation(run.stream(rank, ranks), 10_000)(random_model(run.config), micro_batch, "fp32")
+    named = {f"{objective} {code}": score for objective, own in scores.items() for code, score in own.items()}
+    return {
+        f"{title} {name}".removeprefix("mlm "): value
+        for title, score in named.items()
+        for name, value in vars(score).items()
+    }
 
 
 def test_scores_equal_transformers_and_a_counted_unigram_model(small_job):
     job = small_job("unused")
     (cache, corpus), scores = prepared(job), scores_on(0, 1, job)
-    theirs = as_transformers(random_model(encoder_config(job, 600))).eval()
+    theirs = as_transformers(random_model((run := Run.planned(job, corpus)).config)).eval()
     for code, language in corpus.languages.items():
-        tokens, positions, labels = map(torch.tensor, masked_held_out(cache, corpus, code, 32, 10_000))
-        assert (tokens != 1).sum() - len(tokens) == language.valid_tokens
+        [(batch, _)] = held_out_batches(run.stream(), "mlm", code, 10_000)
+        tokens, positions, labels = map(torch.tensor, (batch.tokens, batch.positions, batch.labels))
+        assert (tokens != 1).sum() - len(tokens) == language.tally.tokens - language.train_tokens
         logits = theirs(tokens, tokens != 1).logits.take_along_dim(positions[..., None], 1)[labels != IGNORED]
         labels = labels[labels != IGNORED]
         assert scores[f"{code} loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-5)
@@ -37,7 +42,7 @@ def test_scores_equal_transformers_and_a_counted_unigram_model(small_job):
         assert scores[f"{code} unigram_loss"] == pytest.approx(-sum(map(math.log, p)) / len(p))
 
 
-def test_scores_do_not_depend_on_workers_or_micro_batches(small_job, tmp_path):
-    job = small_job("unused")
+def test_scores_do_not_depend_on_workers_or_micro_batches(xlm_job, tmp_path):
+    job = xlm_job("unused", "train.objectives={mlm: 1, clm: 1, tlm: 1}")
     expected = scores_on(0, 1, job, micro_batch=1)
     assert on_ranks(scores_on, 3, tmp_path, job) == [pytest.approx(expected, rel=1e-6)] * 3

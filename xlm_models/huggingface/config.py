@@ -1,13 +1,18 @@
 """Our config as a transformers `config.json`, in both directions."""
 
+from pathlib import Path
 from typing import Any
 
 from xlm_models.config import EncoderConfig, Layout
 from xlm_models.errors import UserError
+from xlm_models.huggingface.files import read_json
+from xlm_models.tokenizers import SpecialIds
 
-FIRST_POSITION = 2  # XLM-R counts positions from the padding id + 1.
+CONFIG = "config.json"
+XLM_R_IDS = SpecialIds.xlm_r(250_002)
 
 _CLASSES: dict[Layout, tuple[str, str]] = {
+    "xlm": ("xlm", "XLMWithLMHeadModel"),
     "xlm-r": ("xlm-roberta", "XLMRobertaForMaskedLM"),
     "xlm-r-xl": ("xlm-roberta-xl", "XLMRobertaXLForMaskedLM"),
     "modern": ("modernbert", "ModernBertForMaskedLM"),
@@ -19,25 +24,40 @@ _SHAPE = {
     "heads": "num_attention_heads",
     "ffn_width": "intermediate_size",
 }
+_XLM_SHAPE = {"vocab_size": "vocab_size", "layers": "n_layers", "width": "emb_dim", "heads": "n_heads"}
 # What our encoder cannot vary. Each is also transformers' default.
-_ROBERTA_FIXED = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
-_MODERN_FIXED = {"hidden_activation": "gelu", "classifier_activation": "gelu", "decoder_bias": True} | dict.fromkeys(
-    ["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], False
-)
+_ROBERTA_FIXED: dict[str, Any] = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+_XLM_FIXED: dict[str, Any] = {"gelu_activation": True, "sinusoidal_embeddings": False, "asm": False, "is_encoder": True}
+_MODERN_FIXED: dict[str, Any] = {
+    "hidden_activation": "gelu",
+    "classifier_activation": "gelu",
+    "decoder_bias": True,
+} | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], False)
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
 
-def to_hf_config(config: EncoderConfig) -> dict[str, Any]:
+def first_position(pad: int) -> int:
+    """XLM-R counts positions from the padding id + 1."""
+    return pad + 1
+
+
+def to_hf_config(config: EncoderConfig, ids: SpecialIds = XLM_R_IDS) -> dict[str, Any]:
     model_type, architecture = _CLASSES[config.layout]
-    common = {theirs: getattr(config, ours) for ours, theirs in _SHAPE.items()} | {
+    shape = _XLM_SHAPE if config.layout == "xlm" else _SHAPE
+    common = {theirs: getattr(config, ours) for ours, theirs in shape.items()} | {
         "model_type": model_type,
         "architectures": [architecture],
         "tie_word_embeddings": True,
-        "bos_token_id": 0,
-        "pad_token_id": 1,
-        "eos_token_id": 2,
+        "bos_token_id": ids.bos,
+        "pad_token_id": ids.pad,
+        "eos_token_id": ids.eos,
+        "pretraining_objectives": list(config.objectives),  # Ours. transformers keeps it and does not read it.
     }
-    return common | (_to_modern(config) if config.modern else _to_roberta(config))
+    return common | {"xlm": _to_xlm, "modern": _to_modern}.get(config.layout, _to_roberta)(config, ids)
+
+
+def read_config(folder: Path) -> EncoderConfig:
+    return from_hf_config(read_json(folder / CONFIG))
 
 
 def from_hf_config(theirs: dict[str, Any]) -> EncoderConfig:
@@ -45,32 +65,64 @@ def from_hf_config(theirs: dict[str, Any]) -> EncoderConfig:
     if theirs.get("model_type") not in layouts:
         raise UserError(f"This model's type is {theirs.get('model_type')}. Use one of: {', '.join(layouts)}.")
     layout = layouts[theirs["model_type"]]
-    fixed, convert = (_MODERN_FIXED, _from_modern) if layout == "modern" else (_ROBERTA_FIXED, _from_roberta)
-    for key, value in (fixed | {"tie_word_embeddings": True, "pad_token_id": 1}).items():
+    fixed, shape, convert = {
+        "xlm": (_XLM_FIXED, _XLM_SHAPE, _from_xlm),
+        "modern": (_MODERN_FIXED, _SHAPE, _from_modern),
+    }.get(layout, (_ROBERTA_FIXED, _SHAPE, _from_roberta))
+    for key, value in (fixed | {"tie_word_embeddings": True}).items():
         if theirs.get(key, value) != value:
             raise UserError(f"This model has {key}={theirs[key]!r}, and only {value!r} is supported.")
+    objectives = tuple(theirs.get("pretraining_objectives", ["clm" if theirs.get("causal") else "mlm"]))
     try:
-        return EncoderConfig(**{ours: theirs[name] for ours, name in _SHAPE.items()}, **convert(theirs), layout=layout)
+        settings = {ours: theirs[name] for ours, name in shape.items()} | convert(theirs)
     except KeyError as error:
         raise UserError(f"This model's config.json lacks {error}. Save it again with transformers 5.") from None
+    return EncoderConfig(**settings, layout=layout, objectives=objectives)
 
 
-def _to_roberta(config: EncoderConfig) -> dict[str, Any]:
+def _to_xlm(config: EncoderConfig, ids: SpecialIds) -> dict[str, Any]:
+    return _XLM_FIXED | {
+        **dict.fromkeys(["dropout", "attention_dropout"], config.dropout),
+        "layer_norm_eps": config.norm_eps,
+        "max_position_embeddings": config.max_len,
+        "embed_init_std": config.width**-0.5,
+        "causal": config.causal,
+        "use_lang_emb": bool(config.languages),
+        "n_langs": max(1, len(config.languages)),
+        "lang2id": {code: row for row, code in enumerate(config.languages)},
+        "id2lang": dict(enumerate(config.languages)),
+        "unk_index": ids.unk,
+        **dict.fromkeys(["mask_index", "mask_token_id"], ids.mask),
+    }
+
+
+def _from_xlm(theirs: dict[str, Any]) -> dict[str, Any]:
+    embedded = theirs["use_lang_emb"] and theirs["n_langs"] > 1
+    return {
+        "ffn_width": 4 * theirs["emb_dim"],
+        "max_len": theirs["max_position_embeddings"],
+        "dropout": theirs["dropout"],
+        "norm_eps": theirs["layer_norm_eps"],
+        "languages": tuple(sorted(theirs["lang2id"], key=theirs["lang2id"].get)) if embedded else (),
+    }
+
+
+def _to_roberta(config: EncoderConfig, ids: SpecialIds) -> dict[str, Any]:
     return _ROBERTA_FIXED | {
         "hidden_dropout_prob": config.dropout,
         "attention_probs_dropout_prob": config.dropout,
         "layer_norm_eps": config.norm_eps,
-        "max_position_embeddings": config.max_len + FIRST_POSITION,
+        "max_position_embeddings": config.max_len + first_position(ids.pad),
         "type_vocab_size": 1,
     }
 
 
 def _from_roberta(theirs: dict[str, Any]) -> dict[str, Any]:
-    max_len = theirs["max_position_embeddings"] - FIRST_POSITION
+    max_len = theirs["max_position_embeddings"] - first_position(theirs["pad_token_id"])
     return {"max_len": max_len, "dropout": theirs["hidden_dropout_prob"], "norm_eps": theirs["layer_norm_eps"]}
 
 
-def _to_modern(config: EncoderConfig) -> dict[str, Any]:
+def _to_modern(config: EncoderConfig, ids: SpecialIds) -> dict[str, Any]:
     thetas = {_GLOBAL: config.rope_theta, _LOCAL: config.local_rope_theta}
     return _MODERN_FIXED | {
         **dict.fromkeys(["attention_dropout", "embedding_dropout", "mlp_dropout"], config.dropout),
@@ -79,8 +131,8 @@ def _to_modern(config: EncoderConfig) -> dict[str, Any]:
         "layer_types": [_LOCAL if index in config.local_layers else _GLOBAL for index in range(config.layers)],
         "local_attention": config.local_window,
         "rope_parameters": {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in thetas.items()},
-        "cls_token_id": 0,
-        "sep_token_id": 2,
+        "cls_token_id": ids.bos,
+        "sep_token_id": ids.eos,
     }
 
 

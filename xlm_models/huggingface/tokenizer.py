@@ -1,88 +1,72 @@
-"""Our tokenizer as a `tokenizer.json`, in both directions."""
+"""Either kind of tokenizer in a Hugging Face folder. What loads from it gives our ids, or nothing loads."""
 
-import base64
+import shutil
+from pathlib import Path
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
+from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
-from xlm_models.tokenizers.unigram import LEADING_SPECIALS, MASK, NFKC_FIRST, UnigramTokenizer
+from xlm_models.huggingface import unigram
+from xlm_models.huggingface.files import read_json, write_json
+from xlm_models.tokenizers import Tokenizer, bpe, words
+from xlm_models.tokenizers.unigram import UnigramTokenizer
 
-BOS, PAD, EOS, UNK = LEADING_SPECIALS
+_CONFIG, _FAST = "tokenizer_config.json", "tokenizer.json"
+_PLAIN, _CARRIED = ("vocab.json", "merges.txt"), ("pieces.json", bpe.CODES)
+_CODE = [Path(__file__).with_name("carried_tokenizer.py"), Path(words.__file__)]
+_CARRIED_CLASS = "AllScriptsXLMTokenizer"
+TOKENIZER_FILES = [_CONFIG, _FAST, *_PLAIN, *_CARRIED, bpe.VOCAB]
 
 
-def to_hf_tokenizer_config(max_len: int) -> dict[str, Any]:
-    return {
-        # Not XLMRobertaTokenizer: that class rebuilds the normaliser when it loads, and would drop NFKC.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": max_len,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        **dict.fromkeys(["bos_token", "cls_token"], BOS),
-        **dict.fromkeys(["eos_token", "sep_token"], EOS),
-        "pad_token": PAD,
-        "unk_token": UNK,
-        "mask_token": MASK,
+def save_tokenizer(tokenizer: Tokenizer, config: EncoderConfig, folder: Path) -> None:
+    for name in [*TOKENIZER_FILES, *(path.name for path in _CODE)]:  # Those of a model that was here before.
+        (folder / name).unlink(missing_ok=True)
+    if isinstance(tokenizer, UnigramTokenizer):
+        write_json(folder / _FAST, unigram.to_hf_tokenizer(tokenizer))
+        settings = unigram.SETTINGS
+    else:
+        assert isinstance(tokenizer, bpe.BpeTokenizer)
+        settings = _save_bpe(tokenizer, folder, config.modern)
+    # XLM would add the embeddings of token types, which are 0 and 1, from its table of words.
+    common = {"model_input_names": ["input_ids", "attention_mask"], "clean_up_tokenization_spaces": False}
+    write_json(folder / _CONFIG, settings | common | {"model_max_length": config.max_len}, indent=2)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    for names in (_CARRIED, _PLAIN):
+        if all((folder / name).exists() for name in names):
+            return _read_bpe(folder, *names)
+    return unigram.from_hf_tokenizer(read_json(folder / _FAST))
+
+
+def _save_bpe(tokenizer: bpe.BpeTokenizer, folder: Path, modern: bool) -> dict[str, Any]:
+    carried = tokenizer.words.all_scripts
+    ids_file, codes_file = _CARRIED if carried else _PLAIN
+    symbols = [*bpe.SPECIALS, *map(bpe.symbol_of, tokenizer.pieces[len(bpe.SPECIALS) :])]
+    write_json(folder / ids_file, {symbol: token for token, symbol in enumerate(symbols)})
+    for name, ours in [(codes_file, bpe.CODES), (bpe.CODES, bpe.CODES), (bpe.VOCAB, bpe.VOCAB)]:
+        (folder / name).write_bytes(tokenizer.files[ours])
+    settings: dict[str, Any] = {
+        "tokenizer_class": _CARRIED_CLASS if carried else "XLMTokenizer",
+        "do_lowercase_and_remove_accent": tokenizer.words.lowercase,
+        **dict.fromkeys(["bos_token", "cls_token", "sep_token"], "</s>"),  # transformers would open a row with <s>.
     }
+    if carried or modern:  # Beside ModernBERT, AutoTokenizer heeds the class only if there is an auto_map.
+        for path in _CODE:
+            shutil.copyfile(path, folder / path.name)
+        settings["auto_map"] = {"AutoTokenizer": [f"{_CODE[0].stem}.{settings['tokenizer_class']}", None]}
+    return settings
 
 
-def to_hf_tokenizer(tokenizer: UnigramTokenizer) -> dict[str, Any]:
-    ids = tokenizer.ids
-    specials = dict(enumerate(LEADING_SPECIALS)) | {ids.mask: MASK}
-    pieces = [[piece.piece, piece.score] for piece in tokenizer.proto.pieces[3:]]
-    rules = base64.b64encode(tokenizer.proto.normalizer_spec.precompiled_charsmap).decode()
-    normalizer: dict[str, Any] = {"type": "Precompiled", "precompiled_charsmap": rules}
-    if tokenizer.nfkc_first:
-        normalizer = {"type": "Sequence", "normalizers": [{"type": "NFKC"}, normalizer]}
-    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
-
-    def template(*parts: str) -> list[dict[str, Any]]:
-        return [{"SpecialToken" if part in (BOS, EOS) else "Sequence": {"id": part, "type_id": 0}} for part in parts]
-
-    flags = {"single_word": False, "rstrip": False, "normalized": False, "special": True}
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": i, "content": text, "lstrip": text == MASK, **flags} for i, text in specials.items()],
-        "normalizer": normalizer,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": template(BOS, "A", EOS),
-            "pair": template(BOS, "A", EOS, EOS, "B", EOS),
-            "special_tokens": {
-                specials[i]: {"id": specials[i], "ids": [i], "tokens": [specials[i]]} for i in (ids.bos, ids.eos)
-            },
-        },
-        "decoder": metaspace,
-        "model": {
-            "type": "Unigram",
-            "unk_id": ids.unk,
-            "vocab": [*([text, 0.0] for text in LEADING_SPECIALS), *pieces, [MASK, 0.0]],
-            "byte_fallback": False,
-        },
-    }
-
-
-def from_hf_tokenizer(theirs: dict[str, Any]) -> UnigramTokenizer:
-    vocab = theirs["model"]["vocab"]
-    unigram = isinstance(vocab, list) and not theirs["model"].get("byte_fallback")
-    if not unigram or tuple(piece for piece, _ in vocab[:4] + vocab[-1:]) != (*LEADING_SPECIALS, MASK):
-        raise UserError("This model's tokenizer is not a unigram vocabulary with XLM-R's special tokens.")
-    if added := [token["content"] for token in theirs["added_tokens"] if token["id"] >= len(vocab)]:
-        raise UserError(f"This model's tokenizer has added tokens, such as {added[0]}, which are not supported.")
-
-    proto = ModelProto()
-    proto.pieces.add(piece=UNK, type=ModelProto.SentencePiece.UNKNOWN)
-    for control in (BOS, EOS):
-        proto.pieces.add(piece=control, type=ModelProto.SentencePiece.CONTROL)
-    for piece, score in vocab[4:-1]:
-        proto.pieces.add(piece=piece, score=score)
-    normalizer = theirs["normalizer"] or {"normalizers": []}
-    for part in normalizer.get("normalizers", [normalizer]):
-        if part["type"] == "Precompiled":
-            proto.normalizer_spec.precompiled_charsmap = base64.b64decode(part["precompiled_charsmap"])
-        elif part["type"] == "NFKC":
-            proto.normalizer_spec.name = NFKC_FIRST
-        elif part["type"] != "Strip" and part.get("pattern") != {"Regex": " {2,}"}:  # SentencePiece does these itself.
-            raise UserError(f"This model's tokenizer has a {part['type']} normaliser, which is not supported.")
-    return UnigramTokenizer(proto.SerializeToString())
+def _read_bpe(folder: Path, ids_file: str, codes_file: str) -> Tokenizer:
+    ids = read_json(folder / ids_file)
+    symbols = sorted(ids, key=ids.get)
+    if tuple(symbols[: len(bpe.SPECIALS)]) != bpe.SPECIALS or ids[symbols[-1]] != len(ids) - 1:
+        raise UserError("This model's tokenizer is not a BPE vocabulary with XLM's special tokens.")
+    settings = read_json(folder / _CONFIG) if (folder / _CONFIG).exists() else {}
+    carried = (ids_file, codes_file) == _CARRIED
+    return bpe.BpeTokenizer(
+        bpe.parse_codes((folder / codes_file).read_text(encoding="utf-8").split("\n"), str(folder / codes_file)),
+        [(bpe.piece_of(symbol), 0) for symbol in symbols[len(bpe.SPECIALS) :]],
+        {"all_scripts": carried, "lowercase": settings.get("do_lowercase_and_remove_accent", True)},
+    )

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from xlm_models.config import EncoderConfig, Layout
 from xlm_models.errors import UserError
-from xlm_models.heads import MaskedLM
-from xlm_models.huggingface.config import FIRST_POSITION
+from xlm_models.heads import LanguageModel
+from xlm_models.huggingface.config import XLM_R_IDS, first_position
+from xlm_models.tokenizers import SpecialIds
 
 _POSITIONS = "encoder.embeddings.positions"
 _TOKEN_TYPES = "roberta.embeddings.token_type_embeddings.weight"
+_WITH_TOKEN_TYPES = ("xlm-r", "xlm-r-xl")
 
 # Replacements that turn one of our names into theirs, applied in order. {} stands for query, key and value.
 _ROBERTA = [
@@ -28,6 +30,20 @@ _ROBERTA = [
     (r"ffn\.down", "output.dense"),
 ]
 _RENAMES: dict[Layout, list[tuple[str, str]]] = {
+    "xlm": [
+        (r"^head", "pred_layer.proj"),
+        (r"^encoder\.embeddings\.tokens", "transformer.embeddings.weight"),
+        (r"^encoder\.embeddings\.positions", "transformer.position_embeddings.weight"),
+        (r"^encoder\.embeddings\.languages", "transformer.lang_embeddings.weight"),
+        (r"^encoder\.embeddings\.norm", "transformer.layer_norm_emb"),
+        (r"^encoder\.blocks\.(\d+)\.attention_norm", r"transformer.layer_norm1.\1"),
+        (r"^encoder\.blocks\.(\d+)\.ffn_norm", r"transformer.layer_norm2.\1"),
+        (r"^encoder\.blocks\.(\d+)\.(attention|ffn)", r"transformer.\2s.\1"),
+        (r"\.qkv", ".{0[0]}_lin"),
+        (r"\.out", ".out_lin"),
+        (r"\.up", ".lin1"),
+        (r"\.down", ".lin2"),
+    ],
     "xlm-r": [*_ROBERTA, ("attention_norm", "attention.output.LayerNorm"), ("ffn_norm", "output.LayerNorm")],
     "xlm-r-xl": [*_ROBERTA, ("attention_norm", "attention.self_attn_layer_norm"), ("ffn_norm", "LayerNorm")],
     "modern": [
@@ -48,13 +64,14 @@ _RENAMES: dict[Layout, list[tuple[str, str]]] = {
 def _their_names(name: str, layout: Layout) -> list[str]:
     for pattern, replacement in _RENAMES[layout]:
         name = re.sub(pattern, replacement, name)
-    return [name.format(part) for part in ("query", "key", "value")] if "{}" in name else [name]
+    return [name.format(part) for part in ("query", "key", "value")] if "{" in name else [name]
 
 
-def to_hf_weights(config: EncoderConfig, ours: dict[str, Tensor]) -> dict[str, Tensor]:
+def to_hf_weights(config: EncoderConfig, ours: dict[str, Tensor], ids: SpecialIds = XLM_R_IDS) -> dict[str, Tensor]:
     theirs = {}
-    if (positions := ours.get(_POSITIONS)) is not None:
-        ours = ours | {_POSITIONS: torch.cat([positions.new_zeros(FIRST_POSITION, config.width), positions])}
+    if config.layout in _WITH_TOKEN_TYPES:
+        positions = ours[_POSITIONS]
+        ours = ours | {_POSITIONS: torch.cat([positions.new_zeros(first_position(ids.pad), config.width), positions])}
         theirs[_TOKEN_TYPES] = positions.new_zeros(1, config.width)
     for name, tensor in ours.items():
         names = _their_names(name, config.layout)
@@ -64,13 +81,17 @@ def to_hf_weights(config: EncoderConfig, ours: dict[str, Tensor]) -> dict[str, T
 
 def from_hf_weights(config: EncoderConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     with torch.device("meta"):
-        wanted = {name: _their_names(name, config.layout) for name in MaskedLM(config).state_dict()}
+        wanted = {name: _their_names(name, config.layout) for name in LanguageModel(config).state_dict()}
+    if "pred_layer.proj.weight" in theirs:  # Of two tied weights, safetensors keeps either.
+        theirs = {"transformer.embeddings.weight": theirs["pred_layer.proj.weight"]} | theirs
     if missing := [name for names in wanted.values() for name in names if name not in theirs]:
-        raise UserError(f"This model lacks {missing[0]}. Use one that was saved with its masked-language-model head.")
+        raise UserError(f"This model lacks {missing[0]}. Use one that was saved with its language-model head.")
     ours = {
         name: (torch.cat([theirs[part] for part in names]) if len(names) > 1 else theirs[names[0]]).float()
         for name, names in wanted.items()
     }
-    if _POSITIONS in ours:  # Every token has type 0, so that row is a constant that the positions can carry.
-        ours[_POSITIONS] = ours[_POSITIONS][FIRST_POSITION:] + theirs[_TOKEN_TYPES][0]
+    if (
+        config.layout in _WITH_TOKEN_TYPES
+    ):  # Every token has type 0, so that row is a constant that the positions can carry.
+        ours[_POSITIONS] = ours[_POSITIONS][-config.max_len :] + theirs[_TOKEN_TYPES][0]
     return ours

@@ -5,18 +5,16 @@ import io
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-import numpy as np
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from xlm_models.errors import UserError
+from xlm_models.tokenizers.alphabet import choose_alphabet
 from xlm_models.tokenizers.unigram import NFKC_FIRST, UnigramTokenizer
 
 MAX_LINE_BYTES = 4096
 RESERVED = 6  # Five special tokens and the word boundary.
-COVERAGE = 0.9995  # Of each language's characters, when the corpus has too many to keep them all.
 _THREADS = 8  # The result depends on the number of threads, so it is the same on every machine.
 _ZWNJ, _NEXT_LINE = "\u200c", "\x85"
 
@@ -33,46 +31,12 @@ def _normalizer() -> sentencepiece.SentencePieceNormalizer:
     )
 
 
-def count_characters(lines: Sequence[str]) -> Counter[str]:
-    text = "".join(unicodedata.normalize("NFKC", line) for line in lines)
-    counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))
-    return Counter({chr(point): int(counts[point]) for point in np.flatnonzero(counts)})
-
-
-def choose_alphabet(characters: Mapping[str, Counter[str]], size: int) -> set[str]:
-    """Every character of every language, if that leaves half of the vocabulary for longer pieces.
-
-    Otherwise the rarest go, but each language keeps those that make up COVERAGE of its own text.
-    """
-    needed: set[str] = set()
-    weight: dict[str, float] = {}
-    normalised = functools.cache(lambda character: _normalizer().normalize(character).replace("▁", ""))
-    for raw in characters.values():
-        counts: Counter[str] = Counter()
-        for character, count in raw.items():
-            counts.update(dict.fromkeys(normalised(character), count))
-        covered, total = 0, counts.total()
-        for character, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
-            if covered < COVERAGE * total:
-                needed.add(character)
-            covered += count
-            weight[character] = weight.get(character, 0) + count / total
-    if size < len(needed) + RESERVED:
-        raise UserError(
-            f"A vocabulary of {size:,} is too small for this text's {len(needed):,} letters and signs. "
-            f"Set vocab.size to at least {len(needed) + RESERVED:,}, "
-            f"and better to {2 * len(weight) + RESERVED:,} or more."
-        )
-    others = sorted(weight.keys() - needed, key=lambda character: (-weight[character], character))
-    return needed | set(others[: max(0, (size - RESERVED) // 2 - len(needed))])
-
-
 def learn_unigram(lines: Iterable[str], characters: Mapping[str, Counter[str]], size: int) -> UnigramTokenizer:
     """A vocabulary of `size` ids, or fewer if the lines cannot fill it.
 
     `lines` is the sample, none over MAX_LINE_BYTES. `characters` counts each language's whole text.
     """
-    alphabet = choose_alphabet(characters, size)
+    alphabet = choose_alphabet(characters, lambda c: _normalizer().normalize(c).replace("▁", ""), size, RESERVED)
     left_out = {c for counts in characters.values() for c in counts} - alphabet
     outside = {ord(c): " " for c in left_out if not set(_normalizer().normalize(c)) <= alphabet | {"▁"}}
     sample = (unicodedata.normalize("NFKC", line).translate(outside) for line in lines)

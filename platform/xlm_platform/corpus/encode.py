@@ -1,67 +1,120 @@
-"""Turn text shards into token shards, and sum them up for each language."""
+"""Turn text shards into token shards, and sum them up for each language and pair."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow.compute as pc
 
 from xlm_models.errors import UserError
-from xlm_models.tokenizers.unigram import UnigramTokenizer
+from xlm_models.objectives import PAIR_OPENERS
+from xlm_models.tokenizers import SpecialIds
 from xlm_platform.corpus.cache import Cache, key_of
+from xlm_platform.corpus.gather import Gathered, Key
 from xlm_platform.corpus.held_out import HeldOut, split_shard
-from xlm_platform.corpus.ingest import CONTINUES_LINE, TextShard
-from xlm_platform.corpus.manifest import Language, Vocabulary, read_counts, write_counts
+from xlm_platform.corpus.manifest import BUCKETS, Language, Pair, Tally, Vocabulary, read_counts, write_counts
+from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, STARTS_DOCUMENT, TextShard, line_sizes
 
 
 @dataclass(frozen=True)
 class TokenShard:
     key: str
     path: str
-    counts_path: str
+    counts_paths: list[str]  # One for each side.
     tokens: int
+    rows: dict[int, int]  # Of pairs, in each bucket.
+    documents: int  # These two count the barred lines too.
+    all_lines: int
     lines: int
     barred_lines: int
+    bytes: int
+    characters: int
 
 
-_tokenizer = functools.lru_cache(1)(UnigramTokenizer)
-
-
-def encode_shard(cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred: np.ndarray) -> TokenShard:
-    training, rest = split_shard(cache, shard, barred)
-    key = key_of(shard.digest, vocabulary.digest, np.unique(rest["hash"].to_numpy()).tolist())
+def encode_shard(
+    cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred: np.ndarray, keep: float = 1.0
+) -> TokenShard:
+    training, rest = split_shard(cache, shard, barred, keep)
+    key = key_of(shard.digest, vocabulary.digest, np.unique(rest["hash"].to_numpy()).tolist(), keep)
     if done := cache.get(TokenShard, key):
         return done
-    tokens = _tokenizer(cache.read(vocabulary.path)).encode_stream(training["text"].to_pylist())
-    path = cache.write("tokens", ".bin", tokens.astype(vocabulary.dtype).tobytes())
+    paired, rows = SIDES[0] in training.column_names, {}
+    text = pc.list_flatten(pc.split_pattern(training["text"], "\t")) if paired else training["text"]
+    tokens = vocabulary.tokenizer(cache).encode_stream(text.to_pylist())
     lines, barred_lines = (int((part["start"].to_numpy() != CONTINUES_LINE).sum()) for part in (training, rest))
-    return cache.put(
-        key, TokenShard(key, path, write_counts(cache, np.bincount(tokens)), len(tokens), lines, barred_lines)
-    )
-
-
-def finish_language(
-    cache: Cache, code: str, documents: int, shards: Sequence[TokenShard], held_out: HeldOut, vocabulary: Vocabulary
-) -> Language:
-    counts = np.zeros(vocabulary.size, np.int64)
-    for shard in shards:
-        counts += read_counts(cache, shard.counts_path, vocabulary.size)
-    if counts.sum() == counts[vocabulary.ids.eos]:
-        raise UserError(
-            f"No text is left to train {code} on: its lines are invisible characters, or held out in another language. "
-            "Add text, or leave it out of data.languages."
+    if paired:
+        buckets = in_buckets(tokens, vocabulary.ids)
+        rows, side = {bucket: len(own) for bucket, own in buckets.items()}, _line_numbers(tokens, vocabulary.ids) % 2
+        sides, stored = (
+            [tokens[side == 0], tokens[side == 1]],
+            np.concatenate([tokens[:0], *map(np.ravel, buckets.values())]),
         )
-    valid = _tokenizer(cache.read(vocabulary.path)).encode_stream(held_out.lines)
-    unknown = counts[vocabulary.ids.unk] + (valid == vocabulary.ids.unk).sum()
-    return Language(
-        documents=documents,
-        train_lines=sum(shard.lines for shard in shards),
-        valid_lines=held_out.source_lines,
-        dropped_lines=sum(shard.barred_lines for shard in shards) - held_out.source_lines,
-        valid_tokens=len(valid),
-        unknown_rate=float(unknown / (counts.sum() + len(valid))),
-        shards=[shard.path for shard in shards],
-        shard_tokens=[shard.tokens for shard in shards],
-        valid_path=cache.write("tokens", ".bin", valid.astype(vocabulary.dtype).tobytes()),
-        counts_path=write_counts(cache, counts),
+    else:
+        sides, stored = [tokens], tokens
+    return cache.put(
+        key,
+        TokenShard(
+            key=key,
+            path=cache.write("tokens", ".bin", stored.astype(vocabulary.dtype).tobytes()),
+            counts_paths=[write_counts(cache, np.bincount(own)) for own in sides],
+            tokens=len(tokens),
+            rows=rows,
+            documents=sum(int((part["start"].to_numpy() == STARTS_DOCUMENT).sum()) for part in (training, rest)),
+            all_lines=shard.source_lines,
+            lines=sum(rows.values()) if paired else lines,
+            barred_lines=barred_lines,
+            bytes=int(line_sizes(training).sum()),
+            characters=pc.sum(pc.utf8_length(text)).as_py() or 0,
+        ),
     )
+
+
+def in_buckets(tokens: np.ndarray, ids: SpecialIds) -> dict[int, np.ndarray]:
+    """Pairs that lie end to end, as padded rows in each bucket. One that is too long for every bucket is left out."""
+    ends = np.flatnonzero(tokens == ids.eos)[1::2] + 1
+    lengths = np.diff(ends, prepend=0)
+    chosen, buckets = np.searchsorted(BUCKETS, lengths + PAIR_OPENERS), {}
+    for index in np.unique(chosen[chosen < len(BUCKETS)]):
+        own, columns = chosen == index, np.arange(BUCKETS[index] - PAIR_OPENERS)
+        rows = tokens.take((ends - lengths)[own, None] + columns, mode="clip")
+        buckets[BUCKETS[index]] = np.where(columns < lengths[own, None], rows, ids.pad)
+    return buckets
+
+
+def finish(
+    cache: Cache, key: Key, gathered: Gathered, shards: Sequence[TokenShard], held_out: HeldOut, vocabulary: Vocabulary
+) -> Language | Pair:
+    ids, paths = vocabulary.ids, [shard.path for shard in shards]
+    sides = [read_counts(cache, vocabulary.size, *own) for own in zip(*(s.counts_paths for s in shards), strict=True)]
+    counts, train_lines = np.sum(sides, axis=0), sum(shard.lines for shard in shards)
+    if counts.sum() == counts[ids.eos]:
+        raise UserError(
+            f"No text is left to train {gathered.name} on: its lines are invisible characters, held out elsewhere or "
+            "beyond data.max_bytes. Add text, or leave it out of data.languages."
+        )
+    lines = [side for line in held_out.lines for side in line.split("\t")]
+    valid = vocabulary.tokenizer(cache).encode_stream(lines)
+    valid_path = cache.write("tokens", ".bin", valid.astype(vocabulary.dtype).tobytes())
+
+    barred, tokens = sum(shard.barred_lines for shard in shards), int(counts.sum()) + len(valid)
+    words = tokens - int(counts[ids.eos]) - len(lines)
+    tally = Tally(
+        documents=sum(shard.documents for shard in shards) + (gathered.valid.documents if gathered.valid else 0),
+        lines=train_lines + held_out.source_lines,
+        bytes=sum(shard.bytes for shard in shards) + sum(len(line.encode()) for line in held_out.lines),
+        tokens=tokens,
+        tokens_per_character=words / (sum(shard.characters for shard in shards) + sum(map(len, lines))),
+        unknown_rate=float(counts[ids.unk] + (valid == ids.unk).sum()) / words,
+        held_out_lines=held_out.source_lines,
+        dropped_lines=barred - (0 if gathered.valid else held_out.source_lines),
+        empty=gathered.empty,
+        over_limit=sum(shard.all_lines for shard in shards) - train_lines - barred,
+    )
+    first, *second = (write_counts(cache, own) for own in sides)
+    if second:
+        return Pair((key[0], key[1]), tally, paths, [shard.rows for shard in shards], valid_path, (first, second[0]))
+    return Language(tally, train_lines, paths, [shard.tokens for shard in shards], valid_path, first)
+
+
+def _line_numbers(tokens: np.ndarray, ids: SpecialIds) -> np.ndarray:
+    return (ends := tokens == ids.eos).cumsum() - ends

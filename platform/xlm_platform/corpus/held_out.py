@@ -1,13 +1,14 @@
-"""Choose a language's validation text: the pieces with the lowest hashes. No vocabulary or seed plays a part."""
+"""Choose validation text: the pieces with the lowest hashes. No vocabulary or seed plays a part."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.ingest import CONTINUES_LINE, SKETCH_SIZE, Text, TextShard, hash_lines, read_shard
+from xlm_platform.corpus.clean import clean
+from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, Text, TextShard, line_sizes, read_shard
 
 
 @dataclass(frozen=True)
@@ -16,23 +17,21 @@ class HeldOut:
     source_lines: int  # Without the later parts of long lines.
 
 
-def hold_out(cache: Cache, texts: Sequence[Text], share: float, most_bytes: int) -> HeldOut:
+def hold_out(cache: Cache, text: Text, share: float, most_bytes: int, order: str = "piece") -> HeldOut:
     """At most `share` of the bytes and of the distinct lines, and `most_bytes`; but one line if there are two."""
-    shards = [shard for text in texts for shard in text.shards]
-    distinct = min(_distinct_lines(texts), sum(shard.lines for shard in shards))
-    if distinct < 2:
+    if text.distinct_lines < 2 and share < 1:
         return HeldOut([], 0)
-    most_lines = max(1, int(share * distinct))
-    most_bytes = min(most_bytes, int(share * sum(shard.size for shard in shards)))
+    most_lines = text.lines if share == 1 else max(1, int(share * text.distinct_lines))
+    most_bytes = min(most_bytes, int(share * text.size))
 
     chosen: list[tuple[int, str, int]] = []  # Piece, text, start.
     cutoff = 1 << 64
-    for shard in sorted(shards, key=lambda shard: shard.lowest_piece):
-        if shard.lowest_piece > cutoff:
+    for shard in sorted(text.shards, key=lambda shard: shard.lowest[order]):
+        if shard.lowest[order] > cutoff:
             break  # So a huge language is not read again.
         table = read_shard(cache, shard)
-        lowest = table.take(_lowest_distinct(table, min(most_lines, most_bytes) + 1))
-        rows = zip(*(lowest[column].to_pylist() for column in ("piece", "text", "start")), strict=True)
+        lowest = table.take(_lowest_distinct(table, order, cutoff, most_lines, most_bytes))
+        rows = zip(*(lowest[column].to_pylist() for column in (order, "text", "start")), strict=True)
         candidates, chosen = sorted([*chosen, *rows], key=lambda row: row[0]), []
         seen, size = set(), 0
         for piece, line, start in candidates:
@@ -47,25 +46,33 @@ def hold_out(cache: Cache, texts: Sequence[Text], share: float, most_bytes: int)
     return HeldOut([line for _, line, _ in chosen], sum(start != CONTINUES_LINE for _, _, start in chosen))
 
 
-def barred_hashes(parts: Iterable[HeldOut]) -> np.ndarray:
-    """A line that is held out in one language is kept from the training text of all."""
-    return np.unique(hash_lines(line.encode() for part in parts for line in part.lines))
+def barred_hashes(cache: Cache, parts: Iterable[HeldOut], valid: Iterable[Text] = ()) -> np.ndarray:
+    """Sorted. A line that is held out anywhere, or is a side of a pair that is, is kept from all training text."""
+    lines = [side.encode() for part in parts for line in part.lines for side in line.split("\t")]
+    own = [read_shard(cache, shard)["hash"].to_numpy() for text in valid for shard in text.shards]
+    return np.unique(np.concatenate([clean(lines)[1], *own]))
 
 
-def split_shard(cache: Cache, shard: TextShard, barred: np.ndarray) -> tuple[pa.Table, pa.Table]:
-    """The shard's training rows, and the rest."""
+def split_shard(cache: Cache, shard: TextShard, barred: np.ndarray, keep: float = 1.0) -> tuple[pa.Table, pa.Table]:
+    """The shard's training rows, and its barred ones. Training gets the highest pieces, up to `keep` of the bytes."""
     table = read_shard(cache, shard)
-    is_barred = np.isin(table["hash"].to_numpy(), barred)
-    return table.filter(~is_barred), table.filter(is_barred)
+    is_barred = np.zeros(len(table), bool)
+    for column in (SIDES if SIDES[0] in table.column_names else ["hash"]) if len(barred) else ():
+        hashes = table[column].to_numpy()
+        is_barred |= barred[barred.searchsorted(hashes) % len(barred)] == hashes
+    training = table.filter(~is_barred) if is_barred.any() else table
+    if keep < 1:
+        order = np.argsort(~training["piece"].to_numpy(), kind="stable")
+        training = training.take(np.sort(order[line_sizes(training)[order].cumsum() <= keep * shard.size]))
+    return training, table.filter(is_barred)
 
 
-def _lowest_distinct(table: pa.Table, count: int) -> np.ndarray:
-    order = np.argsort(table["piece"].to_numpy(), kind="stable")
-    _, first = np.unique(table["hash"].to_numpy()[order], return_index=True)
-    return order[np.sort(first)[:count]]
-
-
-def _distinct_lines(texts: Sequence[Text]) -> float:
-    """Exact when there are few. Otherwise, k evenly spread hashes below x mean about k / x of them in all."""
-    lowest = sorted({value for text in texts for value in text.sketch})[:SKETCH_SIZE]
-    return len(lowest) if len(lowest) < SKETCH_SIZE else (SKETCH_SIZE - 1) * 2**64 / lowest[-1]
+def _lowest_distinct(table: pa.Table, column: str, cutoff: int, most_lines: int, most_bytes: int) -> np.ndarray:
+    """The rows that could be chosen, and one more."""
+    values = table[column].to_numpy()
+    order = np.flatnonzero(values <= min(cutoff, (1 << 64) - 1))
+    order = order[np.argsort(values[order], kind="stable")]
+    order = order[np.sort(np.unique(table["hash"].to_numpy()[order], return_index=True)[1])]
+    return order[
+        : min(most_lines, max(1, int(line_sizes(table)[order].cumsum().searchsorted(most_bytes, "right")))) + 1
+    ]

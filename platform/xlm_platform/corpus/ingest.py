@@ -1,132 +1,149 @@
-"""Stream a raw file into text shards, hashing its lines and pieces on the way.
+"""Stream a raw file into text shards. An interrupted reading goes on after the last shard that it finished."""
 
-A piece is what gets held out: a document, or a run of about PIECE_BYTES of a longer one.
-"""
-
-import unicodedata
-from collections.abc import Iterable, Iterator
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import xxhash
-from pyarrow import ipc
+import pyarrow.compute as pc
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache, key_of
-from xlm_platform.corpus.formats import cut, read_lines
-from xlm_platform.corpus.sources import RawFile, empty_file
+from xlm_platform.corpus.clean import clean, cut
+from xlm_platform.corpus.formats import Block
+from xlm_platform.corpus.readers import READERS
+from xlm_platform.corpus.shards import (
+    CONTINUES_LINE,
+    PIECE_BYTES,
+    SIDES,
+    STARTS_DOCUMENT,
+    STARTS_LINE,
+    Text,
+    line_sizes,
+    write_shard,
+)
+from xlm_platform.corpus.sources import RawFile
 
 SHARD_BYTES = 1 << 24
-PIECE_BYTES = 1 << 11
 LONG_LINE_BYTES = 1 << 14  # A longer line is stored in parts, so that it can be shuffled and held out like others.
-SKETCH_SIZE = 256
-
-# How a stored line relates to the one before it.
-CONTINUES_LINE, STARTS_LINE, STARTS_DOCUMENT = range(3)
+_LINE_COST = 16  # Short lines take memory too.
+_SHARDS_A_ROUND = 4  # For a table of many languages, which would otherwise get tiny shards.
 
 
 @dataclass(frozen=True)
-class TextShard:
-    path: str
-    digest: str
-    lines: int  # As stored: each part of a long line counts.
-    size: int
-    lowest_piece: int
+class Ingested:
+    """A whole file, by the language that its records name, or "" if they name none."""
+
+    texts: dict[str, Text]
+    empty: dict[str, int]  # Records with no text, and pairs with a blank side.
 
 
 @dataclass(frozen=True)
-class Text:
-    """A file's content. The digest ignores its name, compression, line endings, spacing and Unicode composition."""
+class Round:
+    """The shards that were written together, and where in the file they end."""
 
-    digest: str
-    documents: int
-    shards: list[TextShard]
-    sketch: list[int]  # The lowest line hashes, from which the number of distinct lines is estimated.
-
-
-@dataclass(frozen=True)
-class SeenFile:
-    digest: str
+    texts: dict[str, Text]
+    lines: int
+    offset: int
 
 
-def hash_lines(lines: Iterable[bytes]) -> np.ndarray:
-    """Lines that NFKC makes equal get the same tokens, so they hash alike and are held out together."""
-    folded = (line if line.isascii() else unicodedata.normalize("NFKC", line.decode()).encode() for line in lines)
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, folded), np.uint64)
+def already_ingested(cache: Cache, file: RawFile) -> Ingested | None:
+    return cache.get(Ingested, key_of(file.stamp))
 
 
-def already_ingested(cache: Cache, file: RawFile) -> Text | None:
-    seen = cache.get(SeenFile, key_of(file.stamp()))
-    return cache.get(Text, seen.digest) if seen else None
+def finished_rounds(cache: Cache, file: RawFile, first: int = 0) -> Iterator[Round]:
+    for number in itertools.count(first):
+        if not (found := cache.get(Round, key_of(file.stamp, number))):
+            return
+        yield found
 
 
-def ingest(cache: Cache, file: RawFile) -> Text:
-    stamp, shards, documents, sketch = file.stamp(), [], 0, np.empty(0, np.uint64)
-    try:
-        for lines, starts in _batches(read_lines(file.location)):
-            hashes = hash_lines(lines)
-            shards.append(_write_shard(cache, lines, np.array(starts, np.uint8), hashes))
-            documents += starts.count(STARTS_DOCUMENT)
-            sketch = np.union1d(sketch, hashes)[:SKETCH_SIZE]
-        if not shards:
-            raise empty_file(file)
-        if file.stamp() != stamp:
-            raise UserError(f"{file.location} changed while it was read. Run the command again once it is complete.")
-    except UserError:
-        _discard(cache, shards)
-        raise
-    digest = key_of([shard.digest for shard in shards])
-    if text := cache.get(Text, digest):  # The same content under another name or date.
-        _discard(cache, shards)
-    else:
-        text = cache.put(digest, Text(digest, documents, shards, sketch.tolist()))
-    cache.put(key_of(stamp), SeenFile(digest))
-    return text
-
-
-def read_shard(cache: Cache, shard: TextShard) -> pa.Table:
-    """Columns: `text`, `start`, the line's `hash`, and its `piece`'s hash."""
-    return ipc.open_file(cache.read(shard.path)).read_all()
-
-
-def _batches(source: Iterable[str]) -> Iterator[tuple[list[bytes], list[int]]]:
-    lines: list[bytes] = []
-    starts: list[int] = []
-    size, start = 0, STARTS_DOCUMENT
-    for text in source:
-        if not text:
-            start = STARTS_DOCUMENT
+def ingest(cache: Cache, file: RawFile) -> Ingested:
+    before, rounds, offered = _state(file), list(finished_rounds(cache, file)), Counter[str]()
+    done = rounds[-1].lines if rounds else 0
+    waiting: list[tuple[str, pa.Table]] = []
+    seen, size, after_blank = 0, 0, not done
+    for block in READERS[file.format](file):
+        offered[block.language] += len(block.lengths or ())
+        first, seen = seen, seen + len(block.lines)
+        if seen <= done:
             continue
-        # Composition and spacing depend on what saved the file, and must not change the result.
-        line = " ".join(unicodedata.normalize("NFC", text).split()).encode()
-        for part in (line,) if len(line) <= LONG_LINE_BYTES else cut(line, PIECE_BYTES):
-            lines.append(part)
-            starts.append(start)
-            size, start = size + len(part) + 16, CONTINUES_LINE  # Short lines cost memory too.
-            if size >= SHARD_BYTES:
-                yield lines, starts
-                lines, starts, size = [], [], 0
-        start = STARTS_LINE
-    if lines:
-        yield lines, starts
+        table, after_blank = _rows(block, first, after_blank)
+        table = table.slice(np.searchsorted(table["line"].to_numpy(), done))
+        # A round ends where the cleaned text says, so that the shards do not depend on how the file was saved.
+        limit = SHARD_BYTES * (_SHARDS_A_ROUND if block.language else 1)
+        while len(table) and (sizes := size + _costs(table).cumsum())[-1] >= limit:
+            lines = table["line"].to_numpy()
+            done = int(lines[np.searchsorted(sizes, limit)]) + 1
+            end = np.searchsorted(lines, done)
+            texts = _write(cache, [*waiting, (block.language, table.slice(0, end))])
+            _check_unchanged(file, before)
+            rounds.append(cache.put(key_of(file.stamp, len(rounds)), Round(texts, done, block.offset)))
+            table, waiting, size = table.slice(end), [], 0
+        waiting.append((block.language, table))
+        size += int(_costs(table).sum())
+    parts = [*(one.texts for one in rounds), _write(cache, waiting)]
+    _check_unchanged(file, before)
+    texts = {code: Text.joined([part[code] for part in parts if code in part]) for code in offered}
+    empty = {code: max(0, offered[code] - text.documents) for code, text in texts.items()}
+    return cache.put(key_of(file.stamp), Ingested(texts, empty))
 
 
-def _write_shard(cache: Cache, lines: list[bytes], starts: np.ndarray, hashes: np.ndarray) -> TextShard:
-    sizes = np.fromiter(map(len, lines), np.uint64)
-    # A line ends its piece with a chance in proportion to its length, decided by its own hash.
-    opens_piece = (starts == STARTS_DOCUMENT) | np.r_[True, (hashes % PIECE_BYTES < sizes)[:-1]]
-    pieces = np.add.reduceat(hashes, np.flatnonzero(opens_piece))[opens_piece.cumsum() - 1]
-    table = pa.table({"text": pa.array(lines, pa.string()), "start": starts, "hash": hashes, "piece": pieces})
-    sink = pa.BufferOutputStream()
-    with ipc.new_file(sink, table.schema, options=ipc.IpcWriteOptions(compression="lz4", use_threads=False)) as writer:
-        writer.write_table(table)
-    digest = xxhash.xxh3_128_hexdigest(b"\n".join([*lines, starts.tobytes()]))
-    return TextShard(
-        cache.write("text", ".arrow", sink.getvalue()), digest, len(lines), int(sizes.sum()), int(pieces.min())
-    )
+def _rows(block: Block, first: int, after_blank: bool) -> tuple[pa.Table, bool]:
+    """The block's lines that are not blank, numbered from `first`, and whether the last one was."""
+    text, hashes = clean(block.lines)
+    blank, sides = pc.binary_length(text).to_numpy() == 0, {}
+    if block.translations is not None:
+        other, other_hashes = clean(block.translations)
+        blank |= pc.binary_length(other).to_numpy() == 0
+        sides = dict(zip(SIDES, (hashes, other_hashes), strict=True))
+        text, hashes = pc.binary_join_element_wise(text, other, "\t"), hashes * np.uint64(3) + other_hashes
+    if block.lengths is None:
+        documents = blank.cumsum() + after_blank
+    else:
+        documents = np.repeat(np.arange(1, len(block.lengths) + 1), block.lengths)
+    table = pa.table({"text": text, "hash": hashes, **sides, "line": np.arange(len(text)) + first}).filter(~blank)
+    starts = np.where(np.diff(documents[~blank], prepend=0), STARTS_DOCUMENT, STARTS_LINE).astype(np.uint8)
+    table = table.append_column("start", pa.array(starts))
+    return table if sides else _with_long_lines_cut(table), bool(blank[-1]) if len(blank) else after_blank
 
 
-def _discard(cache: Cache, shards: list[TextShard]) -> None:
-    for shard in shards:
-        (cache.root / shard.path).remove()
+def _with_long_lines_cut(table: pa.Table) -> pa.Table:
+    tables, taken = [], 0
+    for index in np.flatnonzero(line_sizes(table) > LONG_LINE_BYTES).tolist():
+        text, hashes = clean(list(cut(table["text"][index].as_buffer().to_pybytes(), PIECE_BYTES)))
+        starts = np.full(len(text), CONTINUES_LINE, np.uint8)
+        starts[0] = table["start"][index].as_py()
+        parts = [text, hashes, np.full(len(text), table["line"][index].as_py()), starts]
+        tables += [table.slice(taken, index - taken), pa.table(parts, table.column_names)]
+        taken = index + 1
+    return pa.concat_tables([*tables, table.slice(taken)])
+
+
+def _costs(table: pa.Table) -> np.ndarray:
+    return line_sizes(table) + _LINE_COST
+
+
+def _write(cache: Cache, waiting: list[tuple[str, pa.Table]]) -> dict[str, Text]:
+    by_language, texts = defaultdict(list), {}
+    for language, table in waiting:
+        by_language[language].append(table)
+    for language, tables in by_language.items():
+        table = pa.concat_tables(tables).drop_columns("line")
+        costs = _costs(table)
+        _, firsts, counts = np.unique((costs.cumsum() - costs) // SHARD_BYTES, return_index=True, return_counts=True)
+        texts[language] = Text.joined(
+            [write_shard(cache, table.slice(*part)) for part in zip(firsts, counts, strict=True)]
+        )
+    return texts
+
+
+def _state(file: RawFile) -> list[tuple[int, int]]:
+    return [((info := one.location.info()).size, info.mtime_ns) for one in file.files]
+
+
+def _check_unchanged(file: RawFile, before: list[tuple[int, int]]) -> None:
+    if _state(file) != before or [size for size, _ in before] != [one.size for one in file.files]:
+        raise UserError(f"{file.location} changed while it was read. Run the command again once it is complete.")

@@ -1,98 +1,111 @@
 """The whole preparation: ingest, hold out, learn the vocabulary, encode. Each stage does only what is not cached."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol, TypeVar
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from xlm_platform.console import note
+from xlm_models.errors import UserError
+from xlm_models.tokenizers import Tokenizer
+from xlm_models.tokenizers.bpe import Code, parse_codes, require_packages
 from xlm_platform.corpus.cache import Cache, key_of
-from xlm_platform.corpus.encode import TokenShard, encode_shard, finish_language
+from xlm_platform.corpus.encode import TokenShard, encode_shard, finish
+from xlm_platform.corpus.formats import read_lines
+from xlm_platform.corpus.gather import Found, Gathered, Key, gather
 from xlm_platform.corpus.held_out import HeldOut, barred_hashes, hold_out
-from xlm_platform.corpus.ingest import Text, TextShard, already_ingested, ingest
-from xlm_platform.corpus.manifest import Corpus, Vocabulary
-from xlm_platform.corpus.sources import RawFile, find_files
-from xlm_platform.corpus.vocabulary import Sample, learn_vocabulary, sample_shard, sampling_rates
+from xlm_platform.corpus.manifest import Corpus, Language, Pair, Vocabulary, read_counts, write_counts
+from xlm_platform.corpus.vocabulary import digest_of, draw_samples, learn_tokenizer, store_vocabulary
 from xlm_platform.job import Data, Vocab
+from xlm_platform.mapping import Map, Work, fill
+from xlm_platform.storage import Location
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-class Map(Protocol):
-    """Runs a function on each item and gives the results in order, as `Runtime.map` does on Ray Data."""
-
-    def __call__(
-        self, function: Callable[[Item], Result], items: Sequence[Item], description: str
-    ) -> Iterator[Result]: ...
+_DATA_KEYS = {"languages", "aliases", "max_bytes", "held_out_share", "held_out_bytes"}
 
 
-def prepare_corpus(data: Data, vocab: Vocab, cache: Cache, run: Map) -> Corpus:
-    files, passed_over = find_files(data.text, data.languages)
-    if passed_over:
-        more = f" and {len(passed_over) - 5:,} more" if len(passed_over) > 5 else ""
-        note(f"Not read, since they are not a language's text by name: {', '.join(passed_over[:5])}{more}")
-    texts = _ingest_all(cache, files, run)
-    parts = {
-        code: key_of([text.digest for text in own], data.held_out_share, data.held_out_bytes)
-        for code, own in texts.items()
-    }
-    key = key_of(parts, vocab.size, vocab.alpha, vocab.sample_bytes)
-    if corpus := cache.get(Corpus, key):
+@dataclass(frozen=True)
+class Unchanged:
+    """Leads from the files' stamps straight to the corpus, past a record for each file."""
+
+    corpus: str
+
+
+def prepare_corpus(
+    found: Found, data: Data, vocab: Vocab, cache: Cache, run: Map, given: Tokenizer | None = None
+) -> Corpus:
+    """`given` is the vocabulary of vocab.from or model.from."""
+    if vocab.kind == "bpe":
+        require_packages()
+    codes = _read_codes(vocab.codes) if vocab.codes else None
+    settings = [vocab.model_dump(exclude={"origin", "codes"}), codes, given and digest_of(given)]
+    stamps = [
+        [(file.stamp, file.languages, file.guess) for file in own] for own in (found.text, found.valid, found.parallel)
+    ]
+    shortcut = key_of(stamps, data.model_dump(include=_DATA_KEYS), settings)
+    if (unchanged := cache.get(Unchanged, shortcut)) and (corpus := cache.get(Corpus, unchanged.corpus)):
         return corpus
 
-    def choose(code: str) -> HeldOut:
-        return cache.put(parts[code], hold_out(cache, texts[code], data.held_out_share, data.held_out_bytes))
+    gathered = gather(found, data, cache, run)
+    content = [(own.name, _held_out_key(own, data), own.text.digest, own.keep) for own in gathered.values()]
+    key = key_of(content, settings, [own.empty for own in gathered.values()])
+    if not (corpus := cache.get(Corpus, key)):
+        held_out = _hold_out(cache, gathered, data, run)
+        barred = barred_hashes(cache, held_out.values(), [own.valid for own in gathered.values() if own.valid])
+        if not (vocabulary := store_vocabulary(cache, given) if given else cache.get(Vocabulary, key)):
+            samples = [draw_samples(cache, gathered, barred, vocab, run)]
+            work = Work("Learning the vocabulary")
+            [vocabulary] = run(
+                lambda drawn: store_vocabulary(cache, learn_tokenizer(drawn, vocab, codes)), samples, work
+            )
+            cache.put(key, vocabulary)
+        corpus = cache.put(key, _encode(cache, gathered, held_out, barred, vocabulary, key_of(content), run))
+    cache.put(shortcut, Unchanged(key))
+    return corpus
 
-    held_out = _fill(
-        {code: cache.get(HeldOut, parts[code]) for code in texts}, choose, run, "Holding out validation text"
+
+def _read_codes(path: str) -> list[Code]:
+    if not (codes := parse_codes(read_lines(Location.of(path)), path)):
+        raise UserError(f"{path} holds no BPE codes. Each line should be `left right count`.")
+    return codes
+
+
+def _held_out_key(own: Gathered, data: Data) -> str:
+    return key_of(
+        (own.valid or own.text).digest, 1 if own.valid else data.held_out_share, data.held_out_bytes, own.order
     )
-    barred = barred_hashes(held_out.values())
-    shards = {code: [shard for text in own for shard in text.shards] for code, own in texts.items()}
-    vocabulary = cache.get(Vocabulary, key) or cache.put(key, _learn(cache, shards, barred, vocab, run))
-
-    tokens: dict[str, list[TokenShard]] = defaultdict(list)
-    for code, shard in run(
-        lambda item: (item[0], encode_shard(cache, item[1], vocabulary, barred)), _each(shards), "Encoding"
-    ):
-        tokens[code].append(shard)
-    totals = [(code, sum(text.documents for text in texts[code]), tokens[code], held_out[code]) for code in texts]
-    languages = run(lambda item: finish_language(cache, *item, vocabulary), totals, "Counting tokens")
-    digest = key_of(parts, {code: [shard.key for shard in own] for code, own in tokens.items()})
-    return cache.put(key, Corpus(digest, vocabulary, dict(zip(texts, languages, strict=True))))
 
 
-def _ingest_all(cache: Cache, files: Sequence[RawFile], run: Map) -> dict[str, list[Text]]:
-    """Each language's texts, in an order that depends on content alone. A file beside its own archive counts once."""
-    known = {index: already_ingested(cache, file) for index, file in enumerate(files)}
-    by_digest: dict[str, dict[str, Text]] = defaultdict(dict)
-    for index, text in _fill(known, lambda index: ingest(cache, files[index]), run, "Reading files").items():
-        by_digest[files[index].language][text.digest] = text
-    return {code: [own[digest] for digest in sorted(own)] for code, own in sorted(by_digest.items())}
+def _hold_out(cache: Cache, gathered: Mapping[Key, Gathered], data: Data, run: Map) -> dict[Key, HeldOut]:
+    def choose(own: Gathered) -> HeldOut:
+        text, share = (own.valid, 1) if own.valid else (own.text, data.held_out_share)
+        return cache.put(_held_out_key(own, data), hold_out(cache, text, share, data.held_out_bytes, own.order))
+
+    known = {key: cache.get(HeldOut, _held_out_key(own, data)) for key, own in gathered.items()}
+    return fill(known, gathered.__getitem__, choose, run, Work("Holding out validation text"))
 
 
-def _learn(
-    cache: Cache, shards: Mapping[str, list[TextShard]], barred: np.ndarray, vocab: Vocab, run: Map
-) -> Vocabulary:
-    rates = sampling_rates(shards, vocab)
-    samples = {code: Sample([], Counter()) for code in shards}
-    for code, sample in run(
-        lambda item: (item[0], sample_shard(cache, item[1], barred, rates[item[0]])), _each(shards), "Sampling lines"
-    ):
-        samples[code].lines.extend(sample.lines)
-        samples[code].characters.update(sample.characters)
-    [vocabulary] = run(lambda drawn: learn_vocabulary(cache, drawn, vocab.size), [samples], "Learning the vocabulary")
-    return vocabulary
-
-
-def _each(shards: Mapping[str, list[TextShard]]) -> list[tuple[str, TextShard]]:
-    return [(code, shard) for code, own in shards.items() for shard in own]
-
-
-def _fill(
-    known: Mapping[Item, Result | None], make: Callable[[Item], Result], run: Map, description: str
-) -> dict[Item, Result]:
-    missing = [item for item, result in known.items() if result is None]
-    made = dict(zip(missing, run(make, missing, description), strict=True))
-    return {item: made[item] if result is None else result for item, result in known.items()}
+def _encode(
+    cache: Cache,
+    gathered: Mapping[Key, Gathered],
+    held_out: Mapping[Key, HeldOut],
+    barred: np.ndarray,
+    vocabulary: Vocabulary,
+    content: str,
+    run: Map,
+) -> Corpus:
+    items = [(key, shard, own.keep) for key, own in gathered.items() for shard in own.text.shards]
+    work = Work("Encoding", lambda item: item[1].size)
+    shards: dict[Key, list[TokenShard]] = defaultdict(list)
+    for key, shard in run(lambda i: (i[0], encode_shard(cache, i[1], vocabulary, barred, i[2])), items, work):
+        shards[key].append(shard)
+    totals = [(key, own, shards[key], held_out[key]) for key, own in gathered.items()]
+    finished = run(lambda item: finish(cache, *item, vocabulary), totals, Work("Counting tokens"))
+    named = list(zip((own.name for own in gathered.values()), finished, strict=True))
+    languages = {name: own for name, own in named if isinstance(own, Language)}
+    pairs = {name: own for name, own in named if isinstance(own, Pair)}
+    paths = [own.counts_path for own in languages.values()] + [
+        path for own in pairs.values() for path in own.counts_paths
+    ]
+    counts_path = write_counts(cache, read_counts(cache, vocabulary.size, *paths))
+    digest = key_of(content, [[shard.key for shard in own] for own in shards.values()])
+    return Corpus(digest, vocabulary, languages, pairs, counts_path)

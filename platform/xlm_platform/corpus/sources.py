@@ -1,103 +1,88 @@
-"""Find the files that `data.text` means, and the language of each."""
+"""Find the files that a job's data settings mean, with the format and the language of each."""
 
-import difflib
-import fnmatch
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xlm_models.errors import UserError
-from xlm_platform.job import Source
+from xlm_platform.corpus.layouts import for_testing, is_beside_the_corpus, recognise
+from xlm_platform.corpus.listing import Listed, list_files
+from xlm_platform.job import Data, Source
 from xlm_platform.storage import Location
 
-_NAME = re.compile(r"(?P<code>.+)\.txt(\.(xz|gz|bz2|zst))?", re.IGNORECASE)
-_NOT_TEXT = re.compile(
-    r"[.~]|(readme|licen[cs]e|copying|notice|changelog|requirements|(md5|sha\d*|check)sum)s?(?![a-z])", re.IGNORECASE
-)
-_STRUCTURED = re.compile(r"\.(jsonl?|parquet|arrow|csv|tsv|xml|zip|tar|tgz)(\.(xz|gz|bz2|zst))?$", re.IGNORECASE)
-_LAYOUT = (
-    "Name each plain text file <language>.txt, .txt.xz, .txt.gz, .txt.bz2 or .txt.zst, "
-    "or write data.text: [{path: FILE, language: CODE}]."
-)
+HOW_TO_NAME = "Name plain text files <language>.txt, or write [{path: FILE_OR_FOLDER, language: CODE}]."
 
 
 @dataclass(frozen=True)
 class RawFile:
-    location: Location
-    language: str
+    """A file to read, or the two files of an OPUS corpus."""
 
-    def stamp(self) -> tuple[str, int, int]:
-        """What a file is recognised by once its content has been hashed."""
-        info = self.location.info()
-        return self.location.name, info.size, info.mtime_ns
+    files: tuple[Listed, ...]
+    format: str
+    languages: tuple[str, ...]  # One, or a pair's two in the order of the files or columns. None: ask the records.
+    guess: str | None = None  # The language if they name none.
+    text_field: str | None = None
+    language_field: str | None = None
+
+    @property
+    def location(self) -> Location:
+        return self.files[0].location
+
+    @property
+    def size(self) -> int:
+        return self.files[0].size
+
+    @property
+    def stamp(self) -> list[object]:
+        """All that the result of reading it depends on. What a language is called is not part of that."""
+        asked = None if self.languages else self.language_field or ""
+        swapped = list(self.languages) != sorted(self.languages)
+        return [[file.stamp for file in self.files], self.format, self.text_field, asked, swapped]
 
 
-def find_files(sources: Sequence[Source], languages: Sequence[str] | None) -> tuple[list[RawFile], list[str]]:
-    """The files to read, in order of language and name, and the names of those that were passed over."""
-    files: dict[tuple[str, str], RawFile] = {}
+def find_text(
+    sources: Sequence[Source], data: Data, key: str, ignore: Collection[str] = ()
+) -> tuple[list[RawFile], list[str]]:
+    """The files to read, and the names of those passed over. `ignore` has files and folders that serve otherwise."""
+    found: dict[tuple[str, ...], RawFile] = {}
     passed_over = []
     for source in sources:
-        found = []
-        for location, named in _expand(source.path):
-            match = _NAME.fullmatch(location.base_name)
-            language = source.language or (match and match["code"])
-            if language and not location.is_folder() and (named or not _NOT_TEXT.match(location.base_name)):
-                if _STRUCTURED.search(location.base_name):
-                    raise UserError(
-                        f"{location} is not plain text by its name. Write its text out, a paragraph a line."
-                    )
-                found.append(RawFile(location, language))
-            elif not location.base_name.startswith("."):
-                passed_over.append(location.name)
-        if not found:
-            raise UserError(f"Found no text in {Location.of(source.path)}. {_LAYOUT}")
-        files |= {(file.language, file.location.name): file for file in found}
-    present = sorted({language for language, _ in files})
-    for language in languages or ():
-        if language not in present:
-            nearest = ", ".join(difflib.get_close_matches(language, present, 5, 0))
-            raise UserError(
-                f"data.languages has {language}, and data.text has no file for it. The nearest codes there: {nearest}."
-            )
-    wanted = [files[key] for key in sorted(files) if languages is None or key[0] in languages]
-    for file in wanted:
-        if not file.location.exists():
-            raise UserError(f"{file.location} is a link to nothing. Mend it or remove it.")
-        if file.location.info().size == 0:
-            raise empty_file(file)
-    return wanted, passed_over
+        listed = [file for file in list_files(source.path, key) if file.named or not _is_within(file.location, ignore)]
+        # Validation takes a corpus's test part if it has one, and training never does.
+        testing = key == "data.valid" and any(map(for_testing, listed))
+        files = []
+        for file in listed:
+            wanted = for_testing(file) == testing and not is_beside_the_corpus(file)
+            if wanted and (reading := recognise(file, source.language)):
+                code = source.language if source.language_field else reading.language
+                languages = (data.alias(code),) if code else ()
+                guess = reading.guess and data.alias(reading.guess)
+                files.append(
+                    RawFile((file,), reading.format, languages, guess, source.text_field, source.language_field)
+                )
+            else:
+                passed_over.append(file.location.name)
+        if not files:
+            raise UserError(f"{key} found no text in {Location.of(source.path)}. {HOW_TO_NAME}")
+        found |= {(file.location.name, *file.languages): file for file in files}
+    read = {file.location.name for file in found.values()}
+    return list(found.values()), [name for name in passed_over if name not in read]
 
 
-def empty_file(file: RawFile) -> UserError:
-    return UserError(f"{file.location} holds no text. Remove it, or leave {file.language} out of data.languages.")
+def in_languages(files: Sequence[RawFile], languages: Collection[str] | None) -> list[RawFile]:
+    """Without the files of other languages. Tables count as such only where a wanted language is laid out alike."""
+    if languages is None:
+        return list(files)
+    by_path = {file.format for file in files if not file.languages and file.guess in languages}
+    return [
+        file
+        for file in files
+        if set(file.languages) <= set(languages)
+        and (file.languages or file.language_field or file.format not in by_path or file.guess in (None, *languages))
+    ]
 
 
-def _expand(path: str) -> Iterator[tuple[Location, bool]]:
-    """Each match of a file, folder or glob, and whether it was named outright."""
-    location = Location.of(path)
-    if location.exists() and not location.is_folder():
-        yield location, True
-        return
-    matches = [location] if location.exists() else []
-    if not matches and (glob := re.fullmatch(r"([^*?\[]*)/([^/]*[*?\[].*)", path)):
-        matches = list(_glob(Location.of(glob[1] or "/"), glob[2].strip("/").split("/")))
-    if not matches:
-        raise UserError(
-            f"data.text points at {location}, which does not exist. Paths in a job file count from that file."
-        )
-    for match in matches:
-        yield from ((child, False) for child in (match.children() if match.is_folder() else [match]))
-
-
-def _glob(folder: Location, parts: list[str]) -> Iterator[Location]:
-    if not parts:
-        yield folder
-    elif folder.is_folder():
-        if (folder / parts[0]).exists():  # Also a name that only looks like a pattern, such as "data [old]".
-            yield from _glob(folder / parts[0], parts[1:])
-            return
-        if parts[0] == "**":
-            yield from _glob(folder, parts[1:])
-        for child in folder.children():
-            if not child.base_name.startswith(".") and fnmatch.fnmatchcase(child.base_name, parts[0]):
-                yield from _glob(child, parts if parts[0] == "**" else parts[1:])
+def _is_within(location: Location, names: Collection[str]) -> bool:
+    name = location.name
+    while name and name not in names:
+        name = name.rpartition("/")[0]
+    return bool(name)

@@ -1,6 +1,7 @@
 """Draw an alpha-weighted sample of the training lines, and learn the vocabulary on it."""
 
-from collections import Counter
+import uuid
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,14 +9,20 @@ import numpy as np
 import xxhash
 
 from xlm_models.errors import UserError
-from xlm_models.tokenizers.learn_unigram import MAX_LINE_BYTES, count_characters, learn_unigram
-from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.formats import cut
+from xlm_models.tokenizers import Kind, Tokenizer
+from xlm_models.tokenizers.alphabet import count_characters
+from xlm_models.tokenizers.bpe import Code
+from xlm_models.tokenizers.learn_bpe import learn_bpe
+from xlm_models.tokenizers.learn_unigram import MAX_LINE_BYTES, learn_unigram
+from xlm_platform.corpus.cache import Cache, key_of
+from xlm_platform.corpus.clean import cut
+from xlm_platform.corpus.gather import Gathered, Key
 from xlm_platform.corpus.held_out import split_shard
-from xlm_platform.corpus.ingest import TextShard
 from xlm_platform.corpus.manifest import Vocabulary
+from xlm_platform.corpus.shards import TextShard
 from xlm_platform.corpus.temperature import temperature_shares
 from xlm_platform.job import Vocab
+from xlm_platform.mapping import Map, Work
 
 DEFAULT_SIZE = 32_000
 SAMPLE_BYTES_PER_PIECE, LEAST_SAMPLE_BYTES = 1000, 8 * 10**6
@@ -27,41 +34,94 @@ class Sample:
     characters: Counter[str]  # Of all the text that the lines were drawn from.
 
 
-def sampling_rates(shards: Mapping[str, Sequence[TextShard]], settings: Vocab) -> dict[str, float]:
+def sampling_rates(gathered: Mapping[Key, Gathered], settings: Vocab) -> dict[str, float]:
     """How often to draw each line of a language, so that the sample's lines have the shares q_i.
 
     The sample has as many lines as the corpus, or fewer if that would pass the cap in bytes.
     """
-    lines = {language: sum(shard.lines for shard in own) for language, own in shards.items()}
+    lines: dict[str, float] = defaultdict(float)
+    sizes: dict[str, float] = defaultdict(float)
+    for key, own in gathered.items():
+        for code in _sampled_sides(key, gathered):
+            lines[code] += own.keep * own.text.lines
+            sizes[code] += own.keep * own.text.size / len(key)
     shares = temperature_shares(lines, settings.alpha)
-    mean_line = sum(
-        shares[language] * sum(shard.size for shard in own) / lines[language] for language, own in shards.items()
-    )
+    mean_line = sum(shares[code] * sizes[code] / lines[code] for code in lines)
     cap = settings.sample_bytes or max(LEAST_SAMPLE_BYTES, SAMPLE_BYTES_PER_PIECE * (settings.size or DEFAULT_SIZE))
     total = min(sum(lines.values()), cap / mean_line)
-    return {language: shares[language] * total / lines[language] for language in shards}
+    return {code: shares[code] * total / lines[code] for code in lines}
 
 
-def sample_shard(cache: Cache, shard: TextShard, barred: np.ndarray, rate: float) -> Sample:
-    training, rest = split_shard(cache, shard, barred)
-    lines = training["text"].to_pylist()
-    copies = (rate + np.random.default_rng(int(shard.digest, 16)).random(len(lines))).astype(int)
-    drawn = [
-        part.decode()
-        for index in np.repeat(np.arange(len(lines)), copies)
-        for part in cut(lines[index].encode(), MAX_LINE_BYTES)
-    ]
-    return Sample(drawn, count_characters(lines + rest["text"].to_pylist()))
+def sample_shard(
+    cache: Cache,
+    shard: TextShard,
+    barred: np.ndarray,
+    rates: Sequence[float],
+    keep: float = 1.0,
+    kind: Kind = "unigram",
+) -> list[Sample]:
+    """One sample for each side."""
+    training, rest = split_shard(cache, shard, barred, keep)
+    lines, rng, samples = (
+        training["text"].to_pylist() + rest["text"].to_pylist(),
+        np.random.default_rng(int(shard.digest, 16)),
+        [],
+    )
+    for side, rate in enumerate(rates):
+        own = [line.split("\t")[side] for line in lines] if len(rates) > 1 else lines
+        chosen = np.repeat(np.arange(len(training)), (rate + rng.random(len(training))).astype(int))
+        drawn = [part.decode() for index in chosen for part in cut(own[index].encode(), MAX_LINE_BYTES)]
+        samples.append(Sample(drawn, count_characters(own, kind)))
+    return samples
 
 
-def learn_vocabulary(cache: Cache, samples: Mapping[str, Sample], size: int | None) -> Vocabulary:
+def draw_samples(
+    cache: Cache, gathered: Mapping[Key, Gathered], barred: np.ndarray, settings: Vocab, run: Map
+) -> dict[str, Sample]:
+    rates, kind = sampling_rates(gathered, settings), settings.kind
+    keys, items = [], []
+    for key, own in gathered.items():
+        own_rates = [rates[code] if code in _sampled_sides(key, gathered) else 0.0 for code in key]
+        keys += [key] * len(own.text.shards)
+        items += [(shard, own_rates, own.keep) for shard in own.text.shards]
+    samples: dict[str, Sample] = defaultdict(lambda: Sample([], Counter()))
+    work = Work("Sampling lines", lambda item: item[0].size)
+    for key, sides in zip(
+        keys, run(lambda i: sample_shard(cache, i[0], barred, i[1], i[2], kind), items, work), strict=True
+    ):
+        for code, sample in zip(key, sides, strict=True):
+            samples[code].lines.extend(sample.lines)
+            samples[code].characters.update(sample.characters)
+    return dict(samples)
+
+
+def learn_tokenizer(samples: Mapping[str, Sample], settings: Vocab, codes: Sequence[Code] | None = None) -> Tokenizer:
     lines = [line for sample in samples.values() for line in sample.lines]
-    characters = {language: sample.characters for language, sample in samples.items()}
-    tokenizer = learn_unigram(lines, characters, size or DEFAULT_SIZE)
-    if size and tokenizer.size < size:
+    characters, size = {code: sample.characters for code, sample in samples.items()}, settings.size or DEFAULT_SIZE
+    tokenizer = (
+        learn_bpe(lines, characters, size, codes) if settings.kind == "bpe" else learn_unigram(lines, characters, size)
+    )
+    if settings.size and tokenizer.size < size:
         raise UserError(
             f"This text can fill a vocabulary of {tokenizer.size:,} at most, and vocab.size is {size:,}. "
             "Lower it, leave it out, or add text."
         )
-    path = cache.write("vocabularies", ".model", tokenizer.model)
-    return Vocabulary(path, xxhash.xxh3_128_hexdigest(tokenizer.model), tokenizer.size)
+    return tokenizer
+
+
+def digest_of(tokenizer: Tokenizer) -> str:
+    return key_of({name: xxhash.xxh3_128_hexdigest(content) for name, content in tokenizer.files.items()})
+
+
+def store_vocabulary(cache: Cache, tokenizer: Tokenizer) -> Vocabulary:
+    if stored := cache.get(Vocabulary, digest := digest_of(tokenizer)):
+        return stored
+    folder = f"vocabularies/{uuid.uuid4().hex}"
+    for name, content in tokenizer.files.items():
+        (cache.root / folder / name).write(content)
+    return cache.put(digest, Vocabulary(folder, digest, tokenizer.size, tokenizer.kind, tuple(tokenizer.files)))
+
+
+def _sampled_sides(key: Key, gathered: Mapping[Key, Gathered]) -> list[str]:
+    """Bitext gives its letters, but its lines only for a language that has no other text."""
+    return [code for code in key if len(key) == 1 or (code,) not in gathered]

@@ -1,29 +1,51 @@
-"""Read one rank's rows of a span from the token shards, and mask them."""
+"""Read one rank's rows of a span from the token shards, and apply each step's objective."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
-from xlm_models.objectives import Batch, mask_tokens
+from xlm_models.batch import Batch
+from xlm_models.objectives import make_batch, rarity_weights
 from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.manifest import Corpus, Language
-from xlm_platform.stream.plan import Plan, lanes_of
+from xlm_platform.corpus.manifest import Corpus, read_counts
+from xlm_platform.stream.plan import Part, Plan, lanes_of
+from xlm_platform.stream.pools import Pool
 from xlm_platform.stream.shuffle import shuffled_rows
 
 _MASKS = 1  # Sets the masks' random stream apart from others with the same seed and step.
 
 
 @dataclass(frozen=True)
+class Draw:
+    """The rows that a rank takes from one source for one part of a span."""
+
+    pool: Pool
+    where: np.ndarray  # [steps, lanes]
+    rows: np.ndarray
+    passes: np.ndarray
+
+
+def language_rows(corpus: Corpus, objective: str, sources: Sequence[str], embedded: Sequence[str]) -> np.ndarray | None:
+    """[sources, 1], or [sources, 2] for pairs: which of a model's language embeddings each source takes."""
+    if not embedded:
+        return None
+    row_of = {code: row for row, code in enumerate(embedded)}
+    sides = [corpus.pairs[name].languages if objective == "tlm" else [name] for name in sources]
+    return np.array([[row_of[code] for code in own] for own in sides], np.int32)
+
+
+@dataclass(frozen=True)
 class Stream:
-    """One rank's batches. A row is <s> and the next seq_len - 1 tokens of one language."""
+    """One rank's batches. `embedded` has the codes of the model's language embeddings."""
 
     cache: Cache
     corpus: Corpus
     plan: Plan
     rank: int = 0
     ranks: int = 1
+    embedded: tuple[str, ...] = ()
 
     def batches(self, step: int) -> Iterator[Batch[np.ndarray]]:
         """From `step` to the end of the run, in this process."""
@@ -32,34 +54,52 @@ class Stream:
 
     def span_batches(self, step: int) -> Iterator[Batch[np.ndarray]]:
         """From `step` to the end of its span."""
-        plan, ids = self.plan, self.corpus.vocabulary.ids
-        span = plan.span(step)
-        lanes = lanes_of(self.rank, self.ranks, span.languages.shape[1])
-        languages, visits = (part[step - span.start :, lanes] for part in (span.languages, plan.visits(span)))
-        rows = np.full((*languages.shape, plan.seq_len), ids.bos, np.int32)
-        for index in np.unique(languages):
-            own = languages == index
-            rows[own, 1:] = self._read_rows(plan.codes[index], visits[own])
-        for number, batch in enumerate(rows, step):
-            yield mask_tokens(batch, ids, [plan.seed, number, _MASKS], lanes.start, plan.mask_rate(number))
+        plan, vocabulary = self.plan, self.corpus.vocabulary
+        lanes, weights, steps = self._lanes(step), None, {}
+        if plan.mask_alpha:
+            weights = rarity_weights(read_counts(self.cache, vocabulary.size, self.corpus.counts_path), plan.mask_alpha)
+        for part in plan.span(step):
+            if (due := part.steps >= step).any():
+                objective = part.track.objective
+                table = language_rows(self.corpus, objective, plan.sources(part.track), self.embedded)
+                for number, sources, *read in zip(
+                    part.steps[due].tolist(), part.sources[due, lanes], *self._read(part, step), strict=True
+                ):
+                    steps[number] = objective, read, None if table is None else table[sources]
+        for number, (objective, (rows, swapped), languages) in sorted(steps.items()):
+            key, rate = [plan.seed, number, _MASKS], plan.mask_rate(number)
+            yield make_batch(objective, rows, vocabulary.ids, key, lanes.start, rate, weights, languages, swapped)
 
-    def _read_rows(self, code: str, visits: np.ndarray) -> np.ndarray:
-        language, length = self.corpus.languages[code], self.plan.seq_len - 1
-        key = xxhash.xxh3_64_intdigest(code.encode(), self.plan.seed)
-        rows = shuffled_rows(visits, -(-language.train_tokens // length), self.plan.chunk_rows, key)
-        wanted, order = np.unique(rows, return_inverse=True)
-        ends = np.cumsum(language.shard_tokens)
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
-        ranges = [part for run in runs for part in self._locate(language, ends, run[0] * length, len(run) * length)]
-        content = b"".join(self.cache.read_ranges(ranges))
-        return np.frombuffer(content, self.corpus.vocabulary.dtype).reshape(-1, length)[order]
+    def draws(self, part: Part, step: int) -> Iterator[Draw]:
+        """Where this rank's rows lie, from `step` on. Nothing is read."""
+        plan, track = self.plan, part.track
+        sources, visits = (own[part.steps >= step, self._lanes(step)] for own in (part.sources, part.visits(plan.seed)))
+        for index in np.unique(sources):
+            name, where = plan.sources(track)[index], sources == index
+            if track.objective == "tlm":
+                pool = Pool.of_bucket(self.corpus.pairs[name], track.length)
+            else:
+                pool = Pool.of_language(self.corpus.languages[name], plan.text_len)
+            key = xxhash.xxh3_64_intdigest(f"{track.objective} {name}".encode(), plan.seed)
+            yield Draw(
+                pool, where, shuffled_rows(visits[where], pool.rows, plan.chunk_rows, key), visits[where] // pool.rows
+            )
 
-    def _locate(self, language: Language, ends: np.ndarray, start: int, count: int) -> Iterator[tuple[str, int, int]]:
-        """The files, offsets and sizes of a range of tokens. It wraps around, so the last row is full too."""
-        width = self.corpus.vocabulary.dtype.itemsize
-        while count:
-            start %= ends[-1]
-            shard = int(ends.searchsorted(start, side="right"))
-            offset, size = start - ends[shard] + language.shard_tokens[shard], min(count, ends[shard] - start)
-            yield language.shards[shard], int(offset * width), int(size * width)
-            start, count = start + size, count - size
+    def _read(self, part: Part, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens [steps, lanes, length], and for pairs whether each is turned around."""
+        vocabulary, draws = self.corpus.vocabulary, list(self.draws(part, step))
+        shape, length, width = draws[0].where.shape, draws[0].pool.length, vocabulary.dtype.itemsize
+        rows = np.full(
+            (*shape, length if part.track.objective == "tlm" else self.plan.seq_len), vocabulary.ids.bos, np.int32
+        )
+        swapped = np.zeros(shape, bool)
+        for draw in draws:
+            wanted, order = np.unique(draw.rows, return_inverse=True)
+            ranges = [(path, offset * width, size * width) for path, offset, size in draw.pool.ranges(wanted)]
+            tokens = np.frombuffer(b"".join(self.cache.read_ranges(ranges)), vocabulary.dtype)
+            rows[draw.where, -length:] = tokens.reshape(-1, length)[order]
+            swapped[draw.where] = (draw.rows + draw.passes) % 2  # Half go each way, and the other way in the next pass.
+        return rows, swapped
+
+    def _lanes(self, step: int) -> slice:
+        return lanes_of(self.rank, self.ranks, self.plan.batch_size(step))

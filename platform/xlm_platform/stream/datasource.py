@@ -1,6 +1,7 @@
 """A rank's batches through Ray Data: a read task for each span, run on the rank's own node and delivered in order."""
 
 import itertools
+import pickle
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import ray
 from ray.data import Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
-from xlm_models.objectives import Batch
+from xlm_models.batch import Batch
 from xlm_platform.stream.batches import Stream
 
 # Ray Data plans all of a dataset's tasks before it starts, so a long run is a chain of short datasets.
@@ -19,7 +20,7 @@ SPANS_PER_DATASET = 32
 
 
 class SpanDatasource(Datasource):
-    """A block is a span, and each of its rows is one step's batch, flattened."""
+    """A block is a span, and a row is a step's batch, pickled since their shapes and fields differ."""
 
     def __init__(self, stream: "ray.ObjectRef[Stream]", starts: list[int]) -> None:
         super().__init__()
@@ -34,19 +35,15 @@ class SpanDatasource(Datasource):
 
 
 def _read_span(stream: "ray.ObjectRef[Stream]", start: int) -> list[pa.Table]:
-    columns = zip(Batch._fields, zip(*ray.get(stream).span_batches(start), strict=True), strict=True)
-    return [
-        pa.table(
-            {name: pa.array([part.ravel() for part in parts], pa.large_list(pa.int32())) for name, parts in columns}
-        )
-    ]
+    batches = map(pickle.dumps, ray.get(stream).span_batches(start))
+    return [pa.table({"batch": pa.array(batches, pa.large_binary())})]
 
 
 def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
     """The same batches as `stream.batches(step)`."""
     shared, starts, plan = ray.put(stream), stream.plan.span_starts(step), stream.plan
     span_bytes = (
-        12 * max(phase.span for phase in plan.phases) * -(-max(plan.batch_sizes) // stream.ranks) * plan.seq_len
+        24 * max(phase.span for phase in plan.phases) * -(-max(plan.batch_sizes) // stream.ranks) * plan.seq_len
     )
     while segment := list(itertools.islice(starts, SPANS_PER_DATASET)):
         dataset = ray.data.read_datasource(
@@ -63,7 +60,4 @@ def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
         )
         context.execution_no_progress_timeout_s = -1  # That guard also fires while the consumer trains.
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            for row in range(len(block)):
-                tokens, positions, labels = (block[name][row].values.to_numpy() for name in Batch._fields)
-                rows = len(tokens) // plan.seq_len
-                yield Batch(tokens.reshape(rows, -1), positions.reshape(rows, -1), labels.reshape(rows, -1))
+            yield from (pickle.loads(batch.as_buffer()) for batch in block["batch"])

@@ -3,6 +3,7 @@
 import numpy as np
 
 
+@np.errstate(divide="ignore")  # A language with no share is never due.
 def quota(shares: np.ndarray, total: int) -> np.ndarray:
     """How many of the first `total` rows each language has. No count ever falls as `total` grows.
 

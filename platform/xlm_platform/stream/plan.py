@@ -1,12 +1,16 @@
 """What every step trains on. Nothing here depends on the workers or on what ran before.
 
-A run is a list of phases, and a phase is cut into spans of steps. Row i of every step is lane i, and a rank has
-neighbouring lanes. Within a span, a language's visits are handed out lane by lane, so a rank gets one range of them.
+A run is a list of phases, a phase a list of stages, and a stage is cut into spans of steps. A step has one track:
+an objective and a row length. Its rows come from sources, which are languages, or for TLM pairs. Row i of every step is
+lane i, and a rank has neighbouring lanes. Within a span, a source's visits are handed out lane by lane, so a rank gets
+one range of them.
 """
 
+import functools
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,51 +32,112 @@ def chunk_rows(batch_size: int, seq_len: int) -> int:
     return max(1, min(span_rows // _CHUNKS_PER_SPAN, -(-_LONGEST_CHUNK_TOKENS // (seq_len - 1))))
 
 
+class Track(NamedTuple):
+    objective: str
+    length: int
+
+
 @dataclass(frozen=True)
-class Phase:
+class Stage:
+    """Steps with one batch size and one mixture. Every stage lists the same sources in the same order."""
+
     start: int
     end: int
-    span: int
-    batch_sizes: dict[int, int]  # From each of these steps on. They lie between spans.
+    batch_size: int
     shares: dict[str, float]
+    pair_shares: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Phase:
+    span: int
+    stages: list[Stage]
     lr: Schedule
     mask_rate: Schedule
 
-    def batch_size(self, step: int) -> int:
-        return self.batch_sizes[max(first for first in self.batch_sizes if first <= step)]
+    @property
+    def start(self) -> int:
+        return self.stages[0].start
 
-    def rows_through(self, step: int) -> int:
-        bounds = pairwise(min(step, bound) for bound in [*self.batch_sizes, self.end])
-        return sum((last - first) * rows for (first, last), rows in zip(bounds, self.batch_sizes.values(), strict=True))
+    @property
+    def end(self) -> int:
+        return self.stages[-1].end
 
 
 @dataclass(frozen=True)
-class Span:
-    start: int
-    end: int
-    before: np.ndarray  # Each language's rows in all earlier steps.
-    languages: np.ndarray  # [steps, lanes]
+class Part:
+    """One track's steps within a span."""
+
+    track: Track
+    steps: np.ndarray
+    before: np.ndarray  # Each source's rows in this track, in all earlier spans.
+    sources: np.ndarray  # [steps, lanes]
+
+    def visits(self, seed: int) -> np.ndarray:
+        """[steps, lanes]: for each row, how many rows of its source were handed out before it."""
+        # A lane takes its steps in a shuffled order, or neighbouring steps would read neighbouring text.
+        steps = np.random.default_rng([seed, self.steps[0]]).permutation(len(self.steps))
+        by_lane = self.sources[steps].T
+        counts = np.bincount(by_lane.ravel(), minlength=len(self.before))
+        numbers = np.empty(by_lane.size, np.int64)
+        offsets = np.repeat(self.before - (counts.cumsum() - counts), counts)
+        numbers[np.argsort(by_lane.ravel(), kind="stable")] = np.arange(by_lane.size) + offsets
+        return numbers.reshape(by_lane.shape).T[np.argsort(steps)]
+
+
+Rows = dict[Track, np.ndarray]  # Of each source.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Steps count from 0. Every phase lists the same languages in the same order."""
+    """Steps count from 0."""
 
     seed: int
     seq_len: int
     chunk_rows: int
     phases: list[Phase]
+    objectives: dict[str, float] = field(default_factory=lambda: {"mlm": 1.0})  # Their shares of the steps.
+    pair_rows: dict[str, dict[int, int]] = field(default_factory=dict)  # In each bucket that fits in seq_len.
+    opened: bool = True  # Whether a row of running text starts with <s>.
+    mask_alpha: float = 0.0
 
     @property
     def end(self) -> int:
         return self.phases[-1].end
 
     @property
+    def stages(self) -> list[Stage]:
+        return [stage for phase in self.phases for stage in phase.stages]
+
+    @property
     def codes(self) -> list[str]:
-        return list(self.phases[0].shares)
+        return list(self.phases[0].stages[0].shares)
+
+    @property
+    def text_len(self) -> int:
+        """The tokens of running text in a row."""
+        return self.seq_len - self.opened
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return [stage.batch_size for stage in self.stages]
+
+    @property
+    def peak_lr(self) -> float:
+        return max(self.phases[0].lr.values)
+
+    @property
+    def highest_target_rate(self) -> float:
+        return 1.0 if "clm" in self.objectives else max(max(phase.mask_rate.values) for phase in self.phases)
+
+    def sources(self, track: Track) -> list[str]:
+        return list(self.pair_rows) if track.objective == "tlm" else self.codes
 
     def phase(self, step: int) -> Phase:
         return next(phase for phase in self.phases if step < phase.end)
+
+    def stage(self, step: int) -> Stage:
+        return next(stage for stage in self.phase(step).stages if step < stage.end)
 
     def lr(self, step: int) -> float:
         return self.phase(step).lr.at(step)
@@ -81,24 +146,12 @@ class Plan:
         return self.phase(step).mask_rate.at(step)
 
     def batch_size(self, step: int) -> int:
-        return self.phase(step).batch_size(step)
-
-    @property
-    def batch_sizes(self) -> list[int]:
-        return [rows for phase in self.phases for rows in phase.batch_sizes.values()]
-
-    @property
-    def peak_lr(self) -> float:
-        return max(self.phases[0].lr.values)
-
-    @property
-    def highest_mask_rate(self) -> float:
-        return max(rate for phase in self.phases for rate in phase.mask_rate.values)
+        return self.stage(step).batch_size
 
     def span_bounds(self, step: int) -> tuple[int, int]:
-        phase = self.phase(step)
-        start = step - (step - phase.start) % phase.span
-        return start, min(start + phase.span, phase.end)
+        stage, span = self.stage(step), self.phase(step).span
+        start = step - (step - stage.start) % span
+        return start, min(start + span, stage.end)
 
     def span_starts(self, step: int) -> Iterator[int]:
         """`step`, then the first step of each later span."""
@@ -106,35 +159,86 @@ class Plan:
             yield step
             step = self.span_bounds(step)[1]
 
-    def span(self, step: int) -> Span:
-        start, end = self.span_bounds(step)
-        before = self._quota(start)
-        return Span(start, end, before, spread(self._quota(end) - before, end - start))
+    def span(self, step: int) -> list[Part]:
+        (start, end), lanes = self.span_bounds(step), self.batch_size(step)
+        before, after = self._quota(start), self._quota(end)
+        counts = {track: new for track in after if (new := after[track] - before[track]).any()}
+        # Objectives take turns evenly. TLM's lengths come in a shuffled order.
+        owned = [
+            [t for t, new in counts.items() if t.objective == name for _ in range(new.sum() // lanes)]
+            for name in self.objectives
+        ]
+        turns, steps = spread(np.array(list(map(len, owned))), end - start)[:, 0], defaultdict(list)
+        for index, tracks in enumerate(owned):
+            for track, own in zip(
+                tracks,
+                np.random.default_rng([self.seed, start, index]).permutation(np.flatnonzero(turns == index)),
+                strict=True,
+            ):
+                steps[track].append(start + own)
+        return [Part(t, np.sort(steps[t]), before[t], spread(new, len(steps[t]))) for t, new in counts.items()]
 
-    def rows_through(self, step: int) -> int:
-        """The rows of all languages in the first `step` steps."""
-        return sum(phase.rows_through(step) for phase in self.phases)
-
-    def rows_before(self, step: int) -> np.ndarray:
-        """Each language's rows in all steps before this one."""
+    def rows_before(self, step: int) -> Rows:
+        """In all steps before this one."""
         if step == self.end:
             return self._quota(step)
-        span = self.span(step)
-        return span.before + np.bincount(span.languages[: step - span.start].ravel(), minlength=len(span.before))
+        rows = self._quota(self.span_bounds(step)[0])
+        for part in self.span(step):
+            rows[part.track] = part.before + np.bincount(
+                part.sources[part.steps < step].ravel(), minlength=len(part.before)
+            )
+        return rows
 
-    def visits(self, span: Span) -> np.ndarray:
-        """[steps, lanes]: for each row, how many rows of its language were handed out before it."""
-        # A lane takes its steps in a shuffled order, or neighbouring steps would read neighbouring text.
-        steps = np.random.default_rng([self.seed, span.start]).permutation(span.end - span.start)
-        by_lane = span.languages[steps].T
-        counts = np.bincount(by_lane.ravel(), minlength=len(span.before))
-        numbers = np.empty(by_lane.size, np.int64)
-        offsets = np.repeat(span.before - (counts.cumsum() - counts), counts)
-        numbers[np.argsort(by_lane.ravel(), kind="stable")] = np.arange(by_lane.size) + offsets
-        return numbers.reshape(by_lane.shape).T[np.argsort(steps)]
+    def tokens_before(self, step: int) -> dict[str, int]:
+        """Each language's, then each pair's, in the objectives that the run has."""
+        tokens: dict[str, int] = defaultdict(int)
+        for track, rows in self.rows_before(step).items():
+            for source, count in zip(self.sources(track), rows.tolist(), strict=True):
+                tokens[source] += count * track.length
+        return dict(tokens)
 
-    def _quota(self, step: int) -> np.ndarray:
-        return np.sum([quota(np.array(list(p.shares.values())), p.rows_through(step)) for p in self.phases], axis=0)
+    def _quota(self, step: int) -> Rows:
+        """The rows before a step that starts a span."""
+        rows = dict(self._before_stages[index := sum(stage.end <= step for stage in self.stages)])
+        return rows if step == self.end else self._with_stage(rows, self.stages[index], step)
+
+    @functools.cached_property
+    def _before_stages(self) -> list[Rows]:
+        tracks = [Track(name, length) for name in self.objectives for length in self._lengths(name)]
+        totals = [{track: np.zeros(len(self.sources(track)), np.int64) for track in tracks}]
+        for stage in self.stages:
+            totals.append(self._with_stage(totals[-1], stage, stage.end))
+        return totals
+
+    def _with_stage(self, rows: Rows, stage: Stage, step: int) -> Rows:
+        """Quotas within quotas: steps go to objectives, an objective's to lengths, and a length's rows to sources."""
+        rows = dict(rows)
+        for name, steps in zip(
+            self.objectives, quota(np.array(list(self.objectives.values())), step - stage.start), strict=True
+        ):
+            shares = self._shares(stage, name)
+            for length, own, count in zip(self._lengths(name), shares, quota(shares.sum(1), steps), strict=True):
+                if count:
+                    rows[Track(name, length)] = rows[Track(name, length)] + quota(
+                        own / own.sum(), count * stage.batch_size
+                    )
+        return rows
+
+    def _lengths(self, objective: str) -> list[int]:
+        return (
+            sorted({length for own in self.pair_rows.values() for length in own})
+            if objective == "tlm"
+            else [self.seq_len]
+        )
+
+    def _shares(self, stage: Stage, objective: str) -> np.ndarray:
+        """[lengths, sources]. Within a pair, every sentence is as likely as any other."""
+        if objective != "tlm":
+            return np.array([list(stage.shares.values())])
+        rows = np.array(
+            [[own.get(length, 0) for own in self.pair_rows.values()] for length in self._lengths(objective)]
+        )
+        return rows / rows.sum(0) * list(stage.pair_shares.values())
 
 
 def lanes_of(rank: int, ranks: int, batch_size: int) -> slice:

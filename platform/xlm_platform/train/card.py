@@ -4,21 +4,19 @@ import json
 import re
 
 from xlm_models.config import EncoderConfig
+from xlm_models.tokenizers import Tokenizer
+from xlm_models.tokenizers.bpe import BpeTokenizer
 from xlm_platform.train.checkpoint import Record
 
-_USAGE = """
-```python
-from transformers import pipeline
-
-fill = pipeline("fill-mask", model="PATH_OR_HUB_NAME")
-fill("Habari ya <mask>.")
-```
-
-Load the tokenizer with `AutoTokenizer`, which keeps the normalisation that the model was trained with.
+_CARRIED = """
+The tokenizer is XLM's, with word segmenters for Chinese and Thai, and it keeps joiners and marks. transformers' own
+`XLMTokenizer` would give other ids, so this folder carries the code. It needs sacremoses, rjieba and pythainlp.
 """
+_PLAIN = "\nThe tokenizer needs sacremoses, and composed (NFC) text, which is what the model was trained on.\n"
+_UNIGRAM = "\nLoad the tokenizer with `AutoTokenizer`, which keeps the normalisation that the model was trained with.\n"
 
 
-def model_card(config: EncoderConfig, record: Record | None) -> str:
+def model_card(config: EncoderConfig, tokenizer: Tokenizer, record: Record | None) -> str:
     # The hub takes only ISO 639 codes under `language`.
     languages = sorted(
         {
@@ -31,35 +29,53 @@ def model_card(config: EncoderConfig, record: Record | None) -> str:
         [
             "---",
             "library_name: transformers",
-            "pipeline_tag: fill-mask",
+            *([] if config.causal or config.languages else ["pipeline_tag: fill-mask"]),
             *([f"language: {json.dumps(languages)}"] if languages else []),
             "---",
             "",
-            "# Multilingual masked language model",
+            "# Multilingual language model",
             "",
             f"The {config.layout} layout with {config.layers} layers of width {config.width}, a vocabulary of "
             f"{config.vocab_size:,} and {config.parameters:,} parameters. It takes up to {config.max_len} tokens.",
-            _USAGE,
+            _usage(config, tokenizer),
             *(_training(record) if record else []),
         ]
     )
 
 
+def _usage(config: EncoderConfig, tokenizer: Tokenizer) -> str:
+    carried = isinstance(tokenizer, BpeTokenizer) and tokenizer.words.all_scripts
+    code = [
+        "from transformers import AutoModelForMaskedLM, AutoTokenizer",
+        "",
+        f'tokenizer = AutoTokenizer.from_pretrained("PATH_OR_HUB_NAME"{", trust_remote_code=True" * carried})',
+        'model = AutoModelForMaskedLM.from_pretrained("PATH_OR_HUB_NAME")',
+        'inputs = tokenizer("Habari ya asubuhi.", return_tensors="pt")',
+    ]
+    notes = _CARRIED if carried else _PLAIN if tokenizer.kind == "bpe" else _UNIGRAM
+    if config.languages:
+        code.append('inputs["langs"] = inputs["input_ids"] * 0 + model.config.lang2id[LANGUAGE]')
+        notes += "\n**Always pass `langs`.** Without it, as in the pipelines, the language embeddings are skipped.\n"
+    if "clm" in config.objectives:
+        notes += "\nTo continue text, use `xlm generate`. transformers' `generate` is no CLM decoding for XLM.\n"
+    return "\n".join(["", "```python", *code, "logits = model(**inputs).logits", "```", notes])
+
+
 def _training(record: Record) -> list[str]:
-    plan, rows = record.plan, record.plan.rows_before(record.step)
+    tokens = record.plan.tokens_before(record.step)
     lines = [
         "## Training",
         "",
-        f"Pretrained with xlm-platform for {record.step:,} steps, on {rows.sum() * plan.seq_len:,} tokens "
-        f"(data digest `{record.corpus_digest}`). It reflects whatever that text holds.",
-        "Losses are in nats a target on held-out text, with 15% of the tokens as targets, corrupted 80/10/10.",
+        f"Pretrained with xlm-platform for {record.step:,} steps of {' + '.join(record.plan.objectives).upper()}, on "
+        f"{sum(tokens.values()):,} tokens (data digest `{record.corpus_digest}`). It reflects whatever that text holds.",
+        "Losses are in nats a target on held-out text. Masking takes 15% of the tokens, and corrupts them 80/10/10.",
         "",
-        "| language | share of tokens | loss | unigram loss | accuracy |",
-        "|---|--:|--:|--:|--:|",
+        "| text | share of tokens | objective | loss | unigram loss | accuracy |",
+        "|---|--:|---|--:|--:|--:|",
     ]
-    for code, share in zip(plan.codes, rows / rows.sum(), strict=True):
-        score = record.valid.get(code)
-        cells = f"{score.loss:.2f} | {score.unigram_loss:.2f} | {score.accuracy:.1%}" if score else " | | "
-        as_text = re.sub(r"[^\w-]", lambda match: f"&#{ord(match[0])};", code)
-        lines.append(f"| {as_text} | {share:.2%} | {cells} |")
+    for name, count in tokens.items():
+        as_text = re.sub(r"[^\w-]", lambda match: f"&#{ord(match[0])};", name)
+        scores = [(objective, own[name]) for objective, own in record.valid.items() if name in own]
+        cells = [f"{objective} | {s.loss:.2f} | {s.unigram_loss:.2f} | {s.accuracy:.1%}" for objective, s in scores]
+        lines += [f"| {as_text} | {count / sum(tokens.values()):.2%} | {own} |" for own in cells or [" | | | "]]
     return [*lines, ""]

@@ -4,7 +4,6 @@ A checkpoint is a folder of safetensors files and a vocabulary. Its record goes 
 so it exists only once it is complete. Nothing in it depends on the number of workers.
 """
 
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -14,11 +13,13 @@ from typing import TypeVar
 import xxhash
 
 from xlm_models.config import EncoderConfig
+from xlm_models.tokenizers import Tokenizer, load_tokenizer
 from xlm_platform.storage import Damaged, Location
 from xlm_platform.stream.plan import Plan
-from xlm_platform.train.events import Score, mean_of
+from xlm_platform.train.events import Scores
 
-RECORD, VOCABULARY = "checkpoint.json", "sentencepiece.model"
+RECORD = "checkpoint.json"
+MODEL, OPTIMIZER = "model", "optimizer"  # How the names of tensor files begin.
 Loaded = TypeVar("Loaded")
 
 
@@ -28,13 +29,12 @@ class Record:
     config: EncoderConfig
     plan: Plan
     corpus_digest: str
-    valid: dict[str, Score]  # Empty unless this step was validated.
+    valid: Scores  # Empty unless this step was validated.
+    valid_loss: float | None  # The one that the run watches.
+    stale: int  # Validations since the best.
+    early_stopping: bool
     tokens_per_second: float
     files: dict[str, str]
-
-    @property
-    def valid_loss(self) -> float:
-        return mean_of(self.valid) if self.valid else math.inf
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,15 @@ class Checkpoint:
         record = (folder / RECORD).read_record(Record)
         return cls(folder, record) if record else None
 
+    @property
+    def config(self) -> EncoderConfig:
+        return self.record.config
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(
+            {name: self.read(name) for name in self.record.files if not name.endswith(".safetensors")}
+        )
+
     def read(self, name: str) -> bytes:
         file = self.folder / name
         content = file.read() if file.exists() else b""
@@ -57,9 +66,9 @@ class Checkpoint:
     def read_all(self, prefix: str) -> Iterator[bytes]:
         return (self.read(name) for name in self.record.files if name.startswith(prefix))
 
-    def verified(self) -> "Checkpoint":
-        for name in self.record.files:
-            self.read(name)
+    def verified(self, prefix: str = "") -> "Checkpoint":
+        for _ in self.read_all(prefix):
+            pass
         return self
 
 
@@ -94,6 +103,17 @@ class Checkpoints:
             raise Damaged(f"Every checkpoint in {self.root} is damaged. Restore one, or start anew under another name.")
         return None
 
+    def chosen(self, tell: Callable[[str], None], verify: bool = True) -> Checkpoint | None:
+        """The run's model: its last checkpoint, or under early stopping its best."""
+        check = (lambda checkpoint: checkpoint.verified(MODEL)) if verify else (lambda checkpoint: checkpoint)
+        last = self.load_newest(check, tell)
+        if last and last.record.early_stopping and (best := self.best(last.record.step)):
+            try:
+                return check(best)
+            except Damaged as error:
+                tell(f"Passing over the best checkpoint for the last: {error}")
+        return last
+
     def write(self, record: Record, files: Iterable[tuple[str, bytes]]) -> Location:
         folder = self.root / f"step-{record.step:09d}"
         folder.remove()  # An earlier attempt at this step was cut off or is damaged.
@@ -106,8 +126,8 @@ class Checkpoints:
 
     def best(self, step: int) -> Checkpoint | None:
         """The one with the lowest validation loss, up to `step`."""
-        validated = [c for c in self.listed() if c.record.valid and c.record.step <= step]
-        return min(validated, key=lambda checkpoint: checkpoint.record.valid_loss, default=None)
+        validated = [c for c in self.listed() if c.record.valid_loss is not None and c.record.step <= step]
+        return min(validated, key=lambda checkpoint: checkpoint.record.valid_loss or 0.0, default=None)
 
     def prune(self, step: int, keep: int) -> None:
         """Keep the last `keep` up to `step`, and the best. Any later ones are damaged, or the run would be there."""

@@ -12,7 +12,8 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
-    last_line = -float("inf")
+    last_line, all_tokens = -float("inf"), sum(plan.tokens_before(plan.end).values())
+    all_rows = _rows_from(plan, 0)
     with progress_bar() as bar:
         task = bar.add_task("step", total=plan.end, detail="starting", visible=False)
         for event in events:
@@ -20,7 +21,7 @@ def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
                 case Notice(message):
                     note(message)
                 case Progress(step, loss):
-                    tokens_left = (plan.rows_through(plan.end) - plan.rows_through(step)) * plan.seq_len
+                    tokens_left = all_tokens * _rows_from(plan, step) / all_rows
                     left = timedelta(seconds=round(tokens_left / event.tokens_per_second_overall))
                     detail = f"loss {loss:.3f}  {event.tokens_per_second:,.0f} tokens/s  {left} left"
                     bar.update(task, completed=step, detail=detail, visible=True)
@@ -30,9 +31,13 @@ def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
                         last_line = time.monotonic()
                         note(f"step {step:,}/{plan.end:,}  {detail}")
                 case Validated(step, scores):
-                    note(
-                        f"step {step:,}: validation loss {mean_of(scores):.3f} "
-                        f"(unigram {mean_of(scores, 'unigram_loss'):.3f}), "
-                        f"accuracy {mean_of(scores, 'accuracy'):.1%}"
-                    )
+                    for objective, own in scores.items():
+                        note(
+                            f"step {step:,}: {objective.upper()} validation loss {mean_of(own):.3f} "
+                            f"(unigram {mean_of(own, 'unigram_loss'):.3f}), accuracy {mean_of(own, 'accuracy'):.1%}"
+                        )
             yield event
+
+
+def _rows_from(plan: Plan, step: int) -> int:
+    return sum(max(0, stage.end - max(step, stage.start)) * stage.batch_size for stage in plan.stages)

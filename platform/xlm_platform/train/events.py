@@ -6,12 +6,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Score:
-    """One language's held-out targets. Losses are in nats."""
+    """One language's or pair's held-out targets. Losses are in nats."""
 
     loss: float
     accuracy: float
     unigram_loss: float
     targets: int
+
+
+Scores = dict[str, dict[str, Score]]  # By objective, the main one first, and then by language or pair.
+
+
+def main_scores(scores: Scores) -> dict[str, Score]:
+    return next(iter(scores.values()), {})
 
 
 def mean_of(scores: dict[str, Score], measure: str = "loss") -> float:
@@ -34,12 +41,13 @@ class Progress:
     grad_norm: float
     tokens_per_second: float
     tokens_per_second_overall: float
+    losses: dict[str, float]  # Of each objective that had a step.
 
 
 @dataclass(frozen=True)
 class Validated:
     step: int
-    scores: dict[str, Score]
+    scores: Scores
 
 
 @dataclass(frozen=True)

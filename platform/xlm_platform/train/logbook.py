@@ -4,11 +4,16 @@ MLflow's UI makes a section of each prefix. So a measure's languages share one (
 charts that most people want have `train/` and `valid/` to themselves.
 """
 
+import json
 import re
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from xlm_platform.corpus.summary import Prepared, plot
+from xlm_platform.corpus.temperature import normalised
 from xlm_platform.tracking import Tracker
-from xlm_platform.train.events import Event, Progress, Saved, Score, Validated, mean_of
+from xlm_platform.train.events import Event, Progress, Saved, Scores, Validated, mean_of
 from xlm_platform.train.recipe import initialisation
 from xlm_platform.train.run import Run
 
@@ -18,9 +23,14 @@ def parameters_of(run: Run) -> dict[str, Any]:
     first, config = run.plan.phases[0], run.config
     settings = {key: value for key, value in run.job.flat().items() if not key.startswith("tracking.")}
     decided = {
-        "data.text": ", ".join(source.path for source in run.job.data.text),
+        **{
+            f"data.{key}": ", ".join(one.path for one in getattr(run.job.data, key))
+            for key in ("text", "valid", "parallel")
+        },
         "data.languages": " ".join(run.corpus.languages),
         "data.digest": run.corpus.digest,
+        "vocab.kind": run.corpus.vocabulary.kind,
+        "model.from": run.weights,
         "vocab.size": config.vocab_size,
         "model.parameters": config.parameters,
         "model.dropout": config.dropout,
@@ -33,28 +43,39 @@ def parameters_of(run: Run) -> dict[str, Any]:
     }
     # A parameter cannot change, so each later phase adds its own.
     later = {f"train.steps.phase{number}": phase.end for number, phase in enumerate(run.plan.phases[1:], 2)}
-    return {key: value for key, value in (settings | decided | later).items() if value is not None}
+    return {key: value for key, value in (settings | decided | later).items() if value not in (None, "", {})}
+
+
+def log_corpus(tracker: Tracker, prepared: Prepared) -> None:
+    def write(folder: Path) -> None:
+        (folder / "prepared.json").write_text(json.dumps(asdict(prepared), indent=1), encoding="utf-8")
+        plot(prepared, folder / "languages.png")
+
+    tracker.files("corpus", write)
 
 
 def log_event(tracker: Tracker, run: Run, event: Event) -> None:
     match event:
         case Progress(step):
             names = ("loss", "lr", "grad_norm", "tokens_per_second")
-            tracker.metrics(step, {f"train/{name}": getattr(event, name) for name in names})
+            each = {f"train/loss_{name}": loss for name, loss in event.losses.items() if len(run.plan.objectives) > 1}
+            tracker.metrics(step, {f"train/{name}": getattr(event, name) for name in names} | each)
         case Validated(step, scores):
-            rows = run.plan.rows_before(step)
-            shares = dict(zip(run.plan.codes, (rows / rows.sum()).tolist(), strict=True))
+            shares = normalised(run.plan.tokens_before(step))
             tracker.metrics(step, validation_metrics(scores, shares))
         case Saved(step, checkpoint):
             tracker.checkpoint(checkpoint, step)
 
 
-def validation_metrics(scores: dict[str, Score], shares: dict[str, float]) -> dict[str, float]:
-    measures = ("loss", "accuracy", "unigram_loss")
-    metrics = {f"valid/{measure}": mean_of(scores, measure) for measure in measures}
-    for measure in measures:
-        metrics |= {f"valid_{measure}/{_legal(code)}": getattr(score, measure) for code, score in scores.items()}
-    return metrics | {f"valid_token_share/{_legal(code)}": share for code, share in shares.items()}
+def validation_metrics(scores: Scores, shares: dict[str, float]) -> dict[str, float]:
+    """The main objective's measures go by their own names, and the others' have the objective in front."""
+    metrics = {f"valid_token_share/{_legal(name)}": share for name, share in shares.items()}
+    for index, (objective, own) in enumerate(scores.items()):
+        for measure in ("loss", "accuracy", "unigram_loss"):
+            title = f"{objective}_{measure}" if index else measure
+            metrics[f"valid/{title}"] = mean_of(own, measure)
+            metrics |= {f"valid_{title}/{_legal(name)}": getattr(score, measure) for name, score in own.items()}
+    return metrics
 
 
 def _legal(code: str) -> str:

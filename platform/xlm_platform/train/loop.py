@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xlm_models.batch import Batch
 from xlm_models.errors import UserError
-from xlm_models.objectives import Batch
 from xlm_models.step import Step, StepResult
 from xlm_platform.stream.plan import Plan
-from xlm_platform.train.events import Event, Progress, Saved, Score, Validated, mean_of
+from xlm_platform.train.events import Event, Notice, Progress, Saved, Scores, Validated
+from xlm_platform.train.stopping import Watch
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -39,18 +40,18 @@ def train_loop(
     batches: Iterable[Batch[Tensor]],
     plan: Plan,
     every: Intervals,
-    validate: Callable[[], dict[str, Score]],
-    save: Callable[[int, dict[str, Score], float], str],
+    validate: Callable[[], Scores],
+    save: Callable[[int, Scores, float], str],
+    watch: Watch,
     start: int = 0,
-    best_loss: float = math.inf,
     rank: int = 0,
 ) -> Iterator[Event]:
-    """Train from `start` to the plan's end. `save` takes the step, its scores and the throughput."""
+    """Train from `start` to the plan's end, or until patience is spent. `save` takes a step, scores and a rate."""
     meter = Meter()
     for number, batch in enumerate(batches, start):
         lr = plan.lr(number)
         result = step(batch, lr, dropout_seed(plan.seed, number, rank))
-        meter.add(result, plan.batch_size(number) * plan.seq_len)
+        meter.add(result, plan.batch_size(number) * batch.tokens.shape[1], batch.objective)
 
         done = number + 1
         last = done == plan.end
@@ -62,15 +63,17 @@ def train_loop(
             raise Diverged(done)
         with meter.paused():
             scores = validate() if valid else {}
-            loss = mean_of(scores) if scores else best_loss
-            if scores and not math.isfinite(loss):
+            if not all(math.isfinite(score.loss) for own in scores.values() for score in own.values()):
                 raise Diverged(done)
             if scores:
                 yield Validated(done, scores)
             # While steps are being skipped the weights are suspect, and must not push good checkpoints out.
-            if last or (not skipped and (checkpoint or loss < best_loss)):
+            best = not skipped and watch.see(scores)
+            if last or best or watch.spent or (checkpoint and not skipped):
                 yield Saved(done, save(done, scores, progress.tokens_per_second_overall))
-                best_loss = min(best_loss, loss)
+        if watch.spent and not last:
+            yield Notice(f"Stopping early: the validation loss has not improved in {watch.stale} rounds.")
+            return
 
 
 def dropout_seed(seed: int, step: int, rank: int) -> int:
@@ -82,12 +85,14 @@ class Meter:
 
     def __init__(self) -> None:
         self.results: list[StepResult] = []
+        self.objectives: list[str] = []
         self.since = time.perf_counter()
         self.tokens = self.all_tokens = 0
         self.all_seconds = self.first_rate = 0.0
 
-    def add(self, result: StepResult, tokens: int) -> None:
+    def add(self, result: StepResult, tokens: int, objective: str) -> None:
         self.results.append(result)
+        self.objectives.append(objective)
         self.tokens += tokens
         if not self.first_rate:  # The first step starts the stream and compiles the model.
             result.loss.item()
@@ -96,13 +101,18 @@ class Meter:
 
     def read(self, step: int, lr: float) -> Progress:
         values = torch.stack([torch.stack([result.loss, result.grad_norm]) for result in self.results]).cpu()
-        loss, grad_norm = values[values.isfinite().all(1)].mean(0).tolist()  # Of the steps that were not skipped.
+        counted, objectives = values.isfinite().all(1).numpy(), np.array(self.objectives)  # The others were skipped.
+        loss, grad_norm = values[counted].mean(0).tolist()
+        losses = {
+            str(name): values[counted & (objectives == name), 0].mean().item()
+            for name in np.unique(objectives[counted])
+        }
         seconds = time.perf_counter() - self.since
         self.all_tokens += self.tokens
         self.all_seconds += seconds
         rates = (self.tokens / seconds, self.all_tokens / self.all_seconds) if self.tokens else (self.first_rate,) * 2
-        self.results, self.tokens, self.since = [], 0, self.since + seconds
-        return Progress(step, loss, lr, grad_norm, *rates)
+        self.results, self.objectives, self.tokens, self.since = [], [], 0, self.since + seconds
+        return Progress(step, loss, lr, grad_norm, *rates, losses)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

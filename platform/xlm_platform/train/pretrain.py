@@ -6,18 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from xlm_platform.console import note
-from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.prepare import prepare_corpus
-from xlm_platform.corpus.sources import find_files
+from xlm_platform.corpus.summary import summarise
 from xlm_platform.job import Job
 from xlm_platform.runtime import Runtime
 from xlm_platform.storage import Location
 from xlm_platform.tracking import Tracker, tracking_uri
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.display import shown
-from xlm_platform.train.events import Score
-from xlm_platform.train.logbook import log_event, parameters_of
+from xlm_platform.train.estimate import estimate
+from xlm_platform.train.events import Score, Scores, main_scores
+from xlm_platform.train.logbook import log_corpus, log_event, parameters_of
 from xlm_platform.train.run import Run, exclusively, run_folder, stored_run
+from xlm_platform.train.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class Trained:
     step: int
     tokens_per_second: float
     mlflow_run_id: str
-    valid: dict[str, Score]
+    valid: dict[str, Score]  # Of the main objective, for the run's model.
+    objectives: Scores  # The same for every objective.
+    model_step: int  # The last, or under early stopping the best.
     checkpoint: str
     best_checkpoint: str | None
 
@@ -34,38 +36,51 @@ class Trained:
 def pretrain(job: Job) -> Trained:
     storage = Location.of(job.storage)
     uri = tracking_uri(storage, job.tracking.uri)
-    find_files(job.data.text, job.data.languages)  # A wrong path should leave no empty run behind.
+    setup = Setup.of(job)  # First, so that a wrong path leaves no empty run behind.
+    job = setup.job
     with exclusively(run_folder(job)), Runtime(storage) as runtime:
         stored = stored_run(job)
-        run = Run.planned(job, prepare_corpus(job.data, job.vocab, Cache.under(storage), runtime.map), stored)
+        run = Run.planned(job, setup.corpus(runtime.map), stored, setup.origin)
         newest = run.checkpoints.load_newest(Checkpoint.verified, note)
         with Tracker(
             uri, storage, job.tracking.experiment, job.name, stored.mlflow_run_id if stored else None
         ) as tracker:
             run.store(tracker.run_id)
             tracker.parameters(parameters_of(run))
-            if newest and newest.record.step == run.plan.end:
-                note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
+            if not stored:
+                log_corpus(tracker, summarise(run.cache, run.corpus, setup.found.passed_over))
+            if not run.is_over(newest):
+                _train(run, newest, runtime, tracker)
+            elif run.watch(newest).spent:
+                note(f"{run.folder} has stopped early. Raise train.patience to go on, or set it to 0.")
             else:
-                runtime.start()
-                from xlm_platform.train.launch import train_on_ray  # Ray reads its settings when it is imported.
-
-                with closing(train_on_ray(run, newest, runtime)) as events, closing(shown(events, run.plan)) as seen:
-                    for event in seen:
-                        log_event(tracker, run, event)
-            last = run.checkpoints.listed()[-1]
-            tracker.model(last.record.step, run.config.width, partial(_export, last))
+                note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
+            last, model = run.checkpoints.listed()[-1], run.checkpoints.chosen(note, verify=False)
+            assert model is not None
+            tracker.model(model.record.step, run.config.width, run.corpus.vocabulary.kind, partial(_export, model))
     best = run.checkpoints.best(last.record.step)
-    record = last.record
     return Trained(
-        run.folder.name,
-        record.step,
-        record.tokens_per_second,
-        tracker.run_id,
-        record.valid,
-        last.folder.name,
-        best.folder.name if best else None,
+        run=run.folder.name,
+        step=last.record.step,
+        tokens_per_second=last.record.tokens_per_second,
+        mlflow_run_id=tracker.run_id,
+        valid=main_scores(model.record.valid),
+        objectives=model.record.valid,
+        model_step=model.record.step,
+        checkpoint=last.folder.name,
+        best_checkpoint=best.folder.name if best else None,
     )
+
+
+def _train(run: Run, resume: Checkpoint | None, runtime: Runtime, tracker: Tracker) -> None:
+    for warning in estimate(run).warnings:
+        note(warning)
+    runtime.start()
+    from xlm_platform.train.launch import train_on_ray  # Ray reads its settings when it is imported.
+
+    with closing(train_on_ray(run, resume, runtime)) as events, closing(shown(events, run.plan)) as seen:
+        for event in seen:
+            log_event(tracker, run, event)
 
 
 def _export(checkpoint: Checkpoint, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A run: a job, the data it trains on and its plan. Decides whether a job may go on from what is stored."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,15 +14,26 @@ from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.job import Job
 from xlm_platform.storage import Location
+from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
 from xlm_platform.train import recipe
-from xlm_platform.train.checkpoint import Checkpoints
+from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
+from xlm_platform.train.origin import Origin
+from xlm_platform.train.stopping import Watch
 
 RECORD = "run.json"
 
 # These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
 _FREE_SECTIONS = ("name", "storage", "cluster", "tracking")
-_FREE_KEYS = {"data.text", "data.languages", "model.size"} | {
+_FREE_KEYS = {
+    "data.text",
+    "data.valid",
+    "data.parallel",
+    "data.languages",
+    "data.aliases",
+    "vocab.codes",
+    "model.size",
+} | {
     f"train.{key}"
     for key in (
         "steps",
@@ -29,6 +41,7 @@ _FREE_KEYS = {"data.text", "data.languages", "model.size"} | {
         "valid_every",
         "checkpoint_every",
         "keep_checkpoints",
+        "patience",
         "micro_batch",
         "precision",
         "compile",
@@ -56,18 +69,23 @@ class Run:
     config: EncoderConfig
     optimizer: OptimizerConfig
     plan: Plan
+    weights: str | None = None  # What a new run starts from.
 
     @classmethod
-    def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None) -> "Run":
+    def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None, origin: Origin | None = None) -> "Run":
         """A stored plan stays as it is. More steps become a phase after it."""
         if stored is None:
-            config = recipe.encoder_config(job, corpus.vocabulary.size)
-            return cls(job, corpus, config, recipe.optimizer_config(job), recipe.first_plan(job, corpus))
+            origin, plan = origin or Origin(job), recipe.first_plan(job, corpus)
+            if unknown := [name for name in job.train.watch or () if name not in plan.tokens_before(0)]:
+                raise UserError(f"train.watch has {unknown[0]}, which the run does not train on.")
+            config = recipe.encoder_config(job, corpus, origin.config)
+            plan = plan if origin.seed is None else replace(plan, seed=origin.seed)
+            return cls(job, corpus, config, recipe.optimizer_config(job), plan, origin.weights)
         if stored.corpus_digest != corpus.digest:
-            raise _refusal(job, ["data.text or data.languages (the text is not the same)"])
+            raise _refusal(job, ["data or vocab (the text is not the same, or not its tokens)"])
         # The momentum follows the run's length, so a short trial must not fix it for the long run after it.
         optimizer = recipe.optimizer_config(job) if job.train.steps > stored.plan.end else stored.optimizer
-        return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job))
+        return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job, corpus))
 
     @property
     def folder(self) -> Location:
@@ -80,6 +98,18 @@ class Run:
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints.of(self.folder)
+
+    def stream(self, rank: int = 0, ranks: int = 1) -> Stream:
+        return Stream(self.cache, self.corpus, self.plan, rank, ranks, self.config.languages)
+
+    def watch(self, resume: Checkpoint | None) -> Watch:
+        best = resume and self.checkpoints.best(resume.record.step)
+        loss = best.record.valid_loss if best else None
+        stale = resume.record.stale if resume else 0
+        return Watch(self.job.train.patience, self.job.train.watch, math.inf if loss is None else loss, stale)
+
+    def is_over(self, newest: Checkpoint | None) -> bool:
+        return newest is not None and (newest.record.step == self.plan.end or self.watch(newest).spent)
 
     def record(self, mlflow_run_id: str) -> RunRecord:
         return RunRecord(

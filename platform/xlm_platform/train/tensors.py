@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from safetensors.torch import load, save
 from torch import Tensor
 
-from xlm_models.heads import MaskedLM
-from xlm_platform.train.checkpoint import Checkpoint
+from xlm_models.heads import LanguageModel
+from xlm_platform.train.checkpoint import MODEL, Checkpoint
 
-MODEL, OPTIMIZER = "model", "optimizer"
 _FILE_BYTES = 1 << 29  # A file passes through memory whole, so a large model gets many.
 
 
@@ -30,5 +29,5 @@ def read_tensors(checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:
     return {name: tensor.clone() for content in checkpoint.read_all(prefix) for name, tensor in load(content).items()}
 
 
-def read_model(checkpoint: Checkpoint) -> MaskedLM:
-    return MaskedLM.from_weights(checkpoint.record.config, read_tensors(checkpoint, MODEL))
+def read_model(checkpoint: Checkpoint) -> LanguageModel:
+    return LanguageModel.from_weights(checkpoint.record.config, read_tensors(checkpoint, MODEL))

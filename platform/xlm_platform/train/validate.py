@@ -1,59 +1,94 @@
-"""Score each language's held-out text on fixed masks, beside a unigram model of its training text."""
+"""Score each objective on the held-out text of each language or pair, beside a unigram model of its training text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 import xxhash
 
 from xlm_models import hardware
-from xlm_models.heads import MaskedLM
-from xlm_models.objectives import IGNORED, Batch, mask_tokens
-from xlm_models.step import sum_over_ranks
+from xlm_models.batch import IGNORED, Batch
+from xlm_models.heads import LanguageModel
+from xlm_models.objectives import Pairs, make_batch
+from xlm_models.step import as_tensor, sum_over_ranks
 from xlm_models.unigram import unigram_p
-from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.manifest import Corpus, read_counts
-from xlm_platform.train.events import Score
+from xlm_platform.corpus.encode import in_buckets
+from xlm_platform.corpus.manifest import read_counts, read_tokens
+from xlm_platform.stream.batches import Stream, language_rows
+from xlm_platform.stream.plan import Track
+from xlm_platform.train.events import Score, Scores
 
 
-def masked_held_out(cache: Cache, corpus: Corpus, code: str, seq_len: int, most_tokens: int) -> Batch[np.ndarray]:
-    """Rows as in training, the last one padded. The masks depend on the language alone, not on a run's seed."""
-    ids, length = corpus.vocabulary.ids, seq_len - 1
-    tokens = np.frombuffer(cache.read(corpus.languages[code].valid_path), corpus.vocabulary.dtype).astype(np.int64)
-    tokens = tokens[: -(-most_tokens // length) * length]
-    rows = np.pad(tokens, (0, -len(tokens) % length), constant_values=ids.pad).reshape(-1, length)
-    rows = np.pad(rows, ((0, 0), (1, 0)), constant_values=ids.bos)
-    return mask_tokens(rows, ids, [xxhash.xxh3_64_intdigest(code.encode())])
+def held_out_batches(
+    stream: Stream, objective: str, name: str, most_tokens: int
+) -> Iterator[tuple[Batch[np.ndarray], float]]:
+    """Rows as in training but padded, and the unigram loss of their targets. The masks do not depend on the seed."""
+    cache, corpus, plan, vocabulary = stream.cache, stream.corpus, stream.plan, stream.corpus.vocabulary
+    ids, key = vocabulary.ids, xxhash.xxh3_64_intdigest(name.encode())
+    if objective == "tlm":
+        pair = corpus.pairs[name]
+        tokens, paths = read_tokens(cache, pair.valid_path, vocabulary), list(pair.counts_paths)
+        ends = np.flatnonzero(tokens == ids.eos)[1::2] + 1
+        buckets = in_buckets(tokens[: ends[: ends.searchsorted(most_tokens // 2) + 1].max(initial=0)], ids)
+        groups = [
+            np.repeat(rows, 2, axis=0) for length, rows in buckets.items() if length <= plan.seq_len
+        ]  # Both ways.
+    else:
+        language, length = corpus.languages[name], plan.text_len
+        tokens, paths = read_tokens(cache, language.valid_path, vocabulary), [language.counts_path]
+        tokens = tokens[: -(-most_tokens // length) * length]
+        rows = np.pad(tokens, (0, -len(tokens) % length), constant_values=ids.pad).reshape(-1, length)
+        groups = [np.pad(rows, ((0, 0), (int(plan.opened), 0)), constant_values=ids.bos)]
+    log_p = np.log([unigram_p(read_counts(cache, vocabulary.size, path), ids, objective == "clm") for path in paths])
+    table = language_rows(corpus, objective, [name], stream.embedded)
+    for number, rows in enumerate(groups):
+        swapped = np.arange(len(rows)) % 2 == 1
+        languages = None if table is None else table.repeat(len(rows), axis=0)
+        batch = make_batch(objective, rows, ids, [key, number], languages=languages, swapped=swapped)
+        targets, sides = batch.labels != IGNORED, np.zeros_like(batch.labels)
+        if objective == "tlm":
+            sides = np.take_along_axis(Pairs.of(rows, swapped, ids).sides, np.asarray(batch.positions), 1)
+        yield replace(batch, real=batch.tokens != ids.pad), -float(log_p[sides[targets], batch.labels[targets]].sum())
 
 
 class Validation:
     """Each rank scores its own rows and the sums are added, so no row is padded in or counted twice."""
 
-    def __init__(
-        self, cache: Cache, corpus: Corpus, seq_len: int, most_tokens: int, rank: int = 0, ranks: int = 1
-    ) -> None:
-        self.codes, self.pad = list(corpus.languages), corpus.vocabulary.ids.pad
-        batches = [masked_held_out(cache, corpus, code, seq_len, most_tokens) for code in self.codes]
-        self.unigram, self.targets = [], []
-        for language, batch in zip(corpus.languages.values(), batches, strict=True):
-            labels = batch.labels[batch.labels != IGNORED]
-            counts = read_counts(cache, language.counts_path, corpus.vocabulary.size)
-            self.unigram.append(-float(np.log(unigram_p(counts, corpus.vocabulary.ids)[labels]).sum()))
-            self.targets.append(len(labels))
-        owners = np.repeat(np.arange(len(batches)), [len(batch.tokens) for batch in batches])
-        self.owners = torch.tensor(owners[rank::ranks])
-        self.rows = Batch(*(torch.tensor(np.concatenate(parts)[rank::ranks]) for parts in zip(*batches, strict=True)))
+    def __init__(self, stream: Stream, most_tokens: int) -> None:
+        plan = stream.plan
+        self.names = [(objective, name) for objective in plan.objectives for name in plan.sources(Track(objective, 0))]
+        self.unigram, self.targets, self.seq_len = [0.0] * len(self.names), [0] * len(self.names), plan.seq_len
+        shapes: dict[Track, list[tuple[int, Batch[np.ndarray]]]] = {}
+        for index, (objective, name) in enumerate(self.names):
+            for batch, unigram in held_out_batches(stream, objective, name, most_tokens):
+                self.unigram[index] += unigram
+                self.targets[index] += int((batch.labels != IGNORED).sum())
+                shapes.setdefault(Track(objective, batch.tokens.shape[1]), []).append((index, batch))
+        own, self.groups = slice(stream.rank, None, stream.ranks), []
+        for indices, batches in (zip(*group, strict=True) for group in shapes.values()):
+            owners = np.repeat(indices, [len(batch.tokens) for batch in batches])
+            joined = {name: np.concatenate([b.arrays()[name] for b in batches]) for name in batches[0].arrays()}
+            self.groups.append((torch.tensor(owners[own]), replace(batches[0], **joined).rows(own).map(as_tensor)))
 
     @torch.no_grad()
-    def __call__(self, model: MaskedLM, micro_batch: int, precision: hardware.Precision) -> dict[str, Score]:
-        """A language with no held-out target has no score."""
+    def __call__(self, model: LanguageModel, micro_batch: int, precision: hardware.Precision) -> Scores:
+        """A language or pair with no held-out target has no score."""
         device = model.eval().device
-        sums = torch.zeros(len(self.codes), 2, dtype=torch.float64, device=device)
+        sums = torch.zeros(len(self.names), 2, dtype=torch.float64, device=device)
         with torch.compiler.set_stance("force_eager"), hardware.autocast(device, precision):
-            for start in range(0, len(self.owners), micro_batch):
-                rows = slice(start, start + micro_batch)
-                batch = Batch(*(part[rows].to(device) for part in self.rows))
-                owners = self.owners[rows].to(device).repeat_interleave((batch.labels != IGNORED).sum(1))
-                losses, hits = model.score(batch, batch.tokens != self.pad)
-                sums.index_add_(0, owners, torch.stack([losses.double(), hits.double()], dim=1))
+            for owners, rows in self.groups:
+                at_once = micro_batch * self.seq_len // rows.tokens.shape[1]
+                for start in range(0, len(owners), at_once):
+                    batch = rows.rows(slice(start, start + at_once)).map(lambda part: part.to(device))
+                    of_target = (
+                        owners[start : start + at_once].to(device).repeat_interleave((batch.labels != IGNORED).sum(1))
+                    )
+                    sums.index_add_(0, of_target, torch.stack([part.double() for part in model.score(batch)], dim=1))
         model.train()
-        totals = zip(self.codes, sum_over_ranks(sums).tolist(), self.unigram, self.targets, strict=True)
-        return {code: Score(loss / n, hits / n, unigram / n, n) for code, (loss, hits), unigram, n in totals if n}
+        scores: Scores = {}
+        totals = zip(self.names, sum_over_ranks(sums).tolist(), self.unigram, self.targets, strict=True)
+        for (objective, name), (loss, hits), unigram, n in totals:
+            if n:
+                scores.setdefault(objective, {})[name] = Score(loss / n, hits / n, unigram / n, n)
+        return scores

@@ -1,6 +1,5 @@
 """One rank's part of a run: load or make the model, then feed the loop. Ray Train calls this; tests do too."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,19 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xlm_models.batch import Batch
 from xlm_models.hardware import Execution
-from xlm_models.heads import MaskedLM
-from xlm_models.objectives import Batch
-from xlm_models.step import Step
-from xlm_models.unigram import start_at_languages, start_at_unigram, unigram_p
-from xlm_platform.corpus.manifest import read_counts
+from xlm_models.heads import LanguageModel
+from xlm_models.step import Step, as_tensor
 from xlm_platform.stream.batches import Stream
-from xlm_platform.train.checkpoint import VOCABULARY, Checkpoint, Record
-from xlm_platform.train.events import Event, Notice, Score
+from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Record
+from xlm_platform.train.events import Event, Notice, Scores
 from xlm_platform.train.loop import Intervals, train_loop
-from xlm_platform.train.recipe import initialisation
 from xlm_platform.train.run import Run
-from xlm_platform.train.tensors import MODEL, OPTIMIZER, read_model, read_tensors, tensor_files
+from xlm_platform.train.start import inherited, new_model
+from xlm_platform.train.tensors import read_model, read_tensors, tensor_files
 from xlm_platform.train.validate import Validation
 
 PREFETCHED_STEPS = 8
@@ -38,56 +35,55 @@ def work(
     source: Callable[[Stream, int], Iterator[Batch[np.ndarray]]] = Stream.batches,
 ) -> Iterator[Event]:
     settings, plan, checkpoints = run.job.train, run.plan, run.checkpoints
-    start = resume.record.step if resume else 0
+    start, stream, watch = resume.record.step if resume else 0, run.stream(rank, ranks), run.watch(resume)
     with ThreadPoolExecutor(1) as thread:
-        batches = _prefetch(thread, source(Stream(run.cache, run.corpus, plan, rank, ranks), start), device)
-        model = read_model(resume) if resume else new_model(run)
-        step = make_step(run, model.to(device), ranks)
-        if resume:
-            step.load_state_dict(read_tensors(resume, OPTIMIZER))
-        doing = f"Resuming at step {start:,}" if resume else "Training"
+        batches = _prefetch(thread, source(stream, start), device)
+        step, doing = _first_state(run, resume, device, ranks)
         yield Notice(
             f"{doing}: {run.config.parameters / 1e6:,.1f}M parameters "
             f"on {ranks} × {device.type}, in {step.precision}, up to {step.micro_batch} rows a pass"
         )
 
-        def save(done: int, scores: dict[str, Score], rate: float) -> str:
+        def save(done: int, scores: Scores, rate: float) -> str:
             if rank != 0:
                 return ""
-            vocabulary = [(VOCABULARY, run.cache.read(run.corpus.vocabulary.path))]
             files = chain(
-                vocabulary, tensor_files(MODEL, model.state_dict()), tensor_files(OPTIMIZER, step.state_dict())
+                run.corpus.vocabulary.read(run.cache).items(),
+                tensor_files(MODEL, step.model.state_dict()),
+                tensor_files(OPTIMIZER, step.state_dict()),
             )
-            folder = checkpoints.write(Record(done, run.config, plan, run.corpus.digest, scores, rate, {}), files)
+            standing = (scores, watch.loss(scores), watch.stale, watch.patience > 0)
+            folder = checkpoints.write(Record(done, run.config, plan, run.corpus.digest, *standing, rate, {}), files)
             checkpoints.prune(done, settings.keep_checkpoints)
             return folder.name
 
-        validation = Validation(run.cache, run.corpus, plan.seq_len, settings.valid_tokens, rank, ranks)
         every = Intervals(settings.log_every, settings.valid_every, settings.checkpoint_every)
-        best_loss = best.record.valid_loss if (best := checkpoints.best(start)) else math.inf
-        validate = partial(validation, model, step.micro_batch, step.precision)
-        yield from train_loop(step, batches, plan, every, validate, save, start, best_loss, rank)
+        validate = partial(Validation(stream, settings.valid_tokens), step.model, step.micro_batch, step.precision)
+        yield from train_loop(step, batches, plan, every, validate, save, watch, start, rank)
 
 
-def new_model(run: Run) -> MaskedLM:
-    model, kind = MaskedLM.initialised(run.config, run.plan.seed), initialisation(run.job)
-    if kind == "normal":
-        return model
-    vocabulary, shares = run.corpus.vocabulary, run.plan.phases[0].shares
-    counts = (read_counts(run.cache, run.corpus.languages[code].counts_path, vocabulary.size) for code in shares)
-    p = torch.stack([torch.tensor(unigram_p(own, vocabulary.ids), dtype=torch.float32) for own in counts])
-    if kind == "unigram":
-        start_at_unigram(model, p, torch.tensor(list(shares.values())))
+def _first_state(run: Run, resume: Checkpoint | None, device: torch.device, ranks: int) -> tuple[Step, str]:
+    if resume:
+        model, state, doing = (
+            read_model(resume),
+            read_tensors(resume, OPTIMIZER),
+            f"Resuming at step {resume.record.step:,}",
+        )
+    elif run.weights:
+        model, state = inherited(run, run.weights)
+        doing = f"Going on from {run.weights}, with {'its' if state else 'a new'} optimizer"
     else:
-        start_at_languages(model, p, torch.tensor(list(shares.values())), vocabulary.ids, run.plan.seed + 1)
-    return model
+        model, state, doing = new_model(run), {}, "Training"
+    step = make_step(run, model.to(device), ranks)
+    step.load_state_dict(state)
+    return step, doing
 
 
-def make_step(run: Run, model: MaskedLM, ranks: int = 1) -> Step:
+def make_step(run: Run, model: LanguageModel, ranks: int = 1) -> Step:
     train, plan = run.job.train, run.plan
     execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
     return Step(
-        model, run.optimizer, execution, -(-max(plan.batch_sizes) // ranks), plan.seq_len, plan.highest_mask_rate
+        model, run.optimizer, execution, -(-max(plan.batch_sizes) // ranks), plan.seq_len, plan.highest_target_rate
     )
 
 
@@ -99,11 +95,11 @@ def _prefetch(
     def fetch() -> Batch[Tensor] | None:
         if (arrays := next(source, None)) is None:
             return None
-        tensors = [torch.from_numpy(array.astype(np.int64)) for array in arrays]
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                tensors = [tensor.pin_memory() for tensor in tensors]
-        return Batch(*tensors)
+        batch = arrays.map(as_tensor)
+        if device.type != "cuda":
+            return batch
+        with torch.cuda.device(device):
+            return batch.map(Tensor.pin_memory)
 
     ahead = deque(thread.submit(fetch) for _ in range(PREFETCHED_STEPS))
 

@@ -1,0 +1,64 @@
+"""Find parallel text: OPUS's `Corpus.en-sw.en` beside `Corpus.en-sw.sw`, and `Corpus.en-sw.tsv`."""
+
+from collections.abc import Collection
+
+from xlm_models.errors import UserError
+from xlm_platform.corpus.formats import uncompressed
+from xlm_platform.corpus.layouts import for_testing, is_beside_the_corpus
+from xlm_platform.corpus.listing import Listed, list_files
+from xlm_platform.corpus.sources import RawFile
+from xlm_platform.job import Bitext, Data
+from xlm_platform.storage import Location
+
+_HOW_TO_NAME = (
+    "Name the files Corpus.en-sw.en and Corpus.en-sw.sw, or Corpus.en-sw.tsv, "
+    "or write data.parallel: [{path: FILE, languages: [en, sw]}]."
+)
+
+
+def find_bitext(data: Data, known: Collection[str]) -> tuple[list[RawFile], list[str]]:
+    """The corpora to read, and the names of the files passed over. `known` codes settle names such as en-zh-Hans."""
+    found: dict[str, RawFile] = {}
+    passed_over = []
+    for source in data.parallel:
+        listed, corpora = list_files(source.path, "data.parallel"), []
+        beside = list_files(source.path.rpartition("/")[0], "data.parallel") if listed and listed[0].named else listed
+        by_name = {uncompressed(file.location.path): file for file in beside}
+        for file in listed:
+            usable = not for_testing(file) and not is_beside_the_corpus(file)
+            if usable and (corpus := _recognise(file, source, by_name, {*known, *data.aliases})):
+                files, format_, (first, second) = corpus
+                if data.alias(first) == data.alias(second):
+                    raise UserError(f"{file.location} pairs {data.alias(first)} with itself. TLM needs two languages.")
+                corpora.append(RawFile(files, format_, (data.alias(first), data.alias(second))))
+            else:
+                passed_over.append(file.location.name)
+        if not corpora:
+            raise UserError(f"data.parallel found no bitext in {Location.of(source.path)}. {_HOW_TO_NAME}")
+        found |= {corpus.location.name: corpus for corpus in corpora}
+    return list(found.values()), passed_over
+
+
+def _recognise(
+    file: Listed, source: Bitext, by_name: dict[str, Listed], known: Collection[str]
+) -> tuple[tuple[Listed, ...], str, tuple[str, str]] | None:
+    path = uncompressed(file.location.path)
+    stem, _, suffix = path.rpartition(".")
+    written = stem.rpartition("/")[2].rpartition(".")[2]
+    splits = [(written[:at], written[at + 1 :]) for at, character in enumerate(written) if character == "-"]
+    if source.languages:
+        splits = [source.languages]
+    if pair := next((pair for pair in splits if suffix in pair), None):
+        for code in pair:
+            if f"{stem}.{code}" not in by_name:
+                raise UserError(
+                    f"{file.location} has no {stem.rpartition('/')[2]}.{code} beside it. Add it, or remove both."
+                )
+        return tuple(by_name[f"{stem}.{code}"] for code in pair), "opus", pair
+    if suffix.lower() != "tsv" and not (file.named and source.languages):
+        return None
+    if len(splits) > 1:
+        splits = [pair for pair in splits if all(code in known for code in pair)]
+    if len(splits) != 1:
+        raise UserError(f"The name of {file.location} does not tell its two languages. {_HOW_TO_NAME}")
+    return (file,), "tsv", splits[0]

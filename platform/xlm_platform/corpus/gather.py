@@ -1,0 +1,151 @@
+"""From a job's data settings to the ingested text of each language and each pair."""
+
+import difflib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xlm_models.errors import UserError
+from xlm_platform.console import note
+from xlm_platform.corpus.bitext import find_bitext
+from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.ingest import Ingested, already_ingested, finished_rounds, ingest
+from xlm_platform.corpus.shards import SIDES, Text
+from xlm_platform.corpus.sources import RawFile, find_text, in_languages
+from xlm_platform.job import Data
+from xlm_platform.mapping import Map, Work, fill
+
+MAX_VALID_LINES = 10**7  # Their hashes go to every task.
+Key = tuple[str, ...]  # A language, or a pair's two in sorted order.
+
+
+@dataclass(frozen=True)
+class Found:
+    text: list[RawFile]
+    valid: list[RawFile]
+    parallel: list[RawFile]
+    passed_over: list[str]
+
+    @property
+    def files(self) -> list[RawFile]:
+        return [*self.text, *self.valid, *self.parallel]
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """All the text of one language or pair."""
+
+    name: str
+    text: Text
+    empty: int
+    keep: float = 1.0  # The share of it that data.max_bytes leaves.
+    valid: Text | None = None  # The user's own validation text.
+    order: str = "piece"  # The column whose lowest values are held out.
+
+
+def find(data: Data, storage: str) -> Found:
+    """Refuses what the paths alone show to be wrong."""
+    valid, _ = find_text(data.valid, data, "data.valid")
+    ignore = {storage, *(file.location.name for file in valid)}
+    ignore |= {source.path for source in data.parallel} - {source.path for source in data.text}
+    text, passed_over = find_text(data.text, data, "data.text", ignore)
+    if both := {file.location.name for file in text} & {file.location.name for file in valid}:
+        raise UserError(f"{min(both)} is in both data.text and data.valid. Take it out of one.")
+    named = {code for file in text for code in (*file.languages, file.guess) if code}
+    parallel, beside_bitext = find_bitext(data, named)
+    if all(file.languages for file in text):
+        _check_languages(data, named | {code for file in parallel for code in file.languages})
+    used = {one.location.name for file in [*text, *valid, *parallel] for one in file.files}
+    text, valid, parallel = (in_languages(files, data.languages) for files in (text, valid, parallel))
+    found = Found(text, valid, parallel, sorted({*passed_over, *beside_bitext} - used))
+    for file in found.files:
+        for one in file.files:
+            one.check_exists()
+    sizes = Counter[Key]()
+    for file in text:
+        sizes[file.languages] += file.size
+    if empty := [file for file in text if file.languages and not sizes[file.languages]]:
+        raise _no_text(empty[0], empty[0].languages[0])
+    return found
+
+
+def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gathered]:
+    """Languages in the order of their codes, then pairs."""
+    files = found.files
+    known = {index: already_ingested(cache, file) for index, file in enumerate(files)}
+    rounds: dict[int, list[int]] = defaultdict(list)
+
+    def bytes_read(index: int) -> int:
+        rounds[index] += [one.offset for one in finished_rounds(cache, files[index], len(rounds[index]))]
+        return max(rounds[index], default=0)
+
+    work = Work("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
+    read = fill(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
+    results = iter(read.values())
+    text, valid, parallel = (
+        _merge(zip(own, results, strict=False), data) for own in (found.text, found.valid, found.parallel)
+    )
+    in_tables = {data.alias(code) for ingested in read.values() for code in ingested.texts if code}
+    _check_languages(data, in_tables | {code for key in [*text, *parallel] for code in key})
+    if not text:
+        raise UserError("data.languages leaves none of the languages in data.text. Add one of them.")
+    if strays := sorted(valid.keys() - text.keys()):
+        raise UserError(
+            f"data.valid has text in {strays[0][0]}, and data.text has none. Check data.aliases and data.languages."
+        )
+    if sum(own.lines for own, _ in valid.values()) > MAX_VALID_LINES:
+        raise UserError(f"data.valid has over {MAX_VALID_LINES:,} lines. A few thousand for each language are plenty.")
+
+    gathered = {}
+    for key, (own, empty) in text.items():
+        cap = data.max_bytes.get(key[0]) if isinstance(data.max_bytes, dict) else data.max_bytes
+        gathered[key] = Gathered(key[0], own, empty, min(1.0, (cap or own.size) / own.size), valid.get(key, [None])[0])
+    partners, written = Counter(code for key in parallel for code in key), {file.languages for file in found.parallel}
+    for key, (own, empty) in parallel.items():
+        # Pairs that share their English then hold out the same sentences, and lose no more of them to each other.
+        order = SIDES[partners[key[1]] > partners[key[0]]]
+        gathered[key] = Gathered("-".join(key if key in written else key[::-1]), own, empty, order=order)
+    return gathered
+
+
+def tell_passed_over(names: Sequence[str]) -> None:
+    if names:
+        more = f" and {len(names) - 5:,} more (`xlm prepare --json` lists all)" if len(names) > 5 else ""
+        note(f"Not read, since they are no training text by their names: {', '.join(names[:5])}{more}")
+
+
+def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> dict[Key, tuple[Text, int]]:
+    """In an order that depends on content alone. A file beside its own archive counts once."""
+    by_digest: dict[Key, dict[str, tuple[Text, int]]] = defaultdict(dict)
+    origin = {}
+    for file, ingested in results:
+        for code, text in (ingested.texts or {"": Text(0, [], [])}).items():
+            key = tuple(sorted(file.languages)) or (data.alias(code) if code else file.guess or "",)
+            if all(key) and (data.languages is None or set(key) <= set(data.languages)):
+                by_digest[key][text.digest], origin[key] = (text, ingested.empty.get(code, 0)), file
+    merged = {}
+    for key, own in sorted(by_digest.items()):
+        texts, empty = zip(*(own[digest] for digest in sorted(own)), strict=True)
+        merged[key] = Text.joined(texts), sum(empty)
+        if not merged[key][0].shards:
+            raise _no_text(origin[key], " or ".join(key))
+    return merged
+
+
+def _no_text(file: RawFile, language: str) -> UserError:
+    return UserError(
+        f"{file.location} holds no text in {language}. Remove it, or leave {language} out of data.languages."
+    )
+
+
+def _check_languages(data: Data, present: set[str]) -> None:
+    wanted = {
+        "data.languages": data.languages or (),
+        "data.max_bytes": data.max_bytes if isinstance(data.max_bytes, dict) and not data.languages else (),
+    }
+    for key, codes in wanted.items():
+        if missing := [code for code in codes if code not in present]:
+            nearest = ", ".join(difflib.get_close_matches(missing[0], sorted(present), 5, 0))
+            raise UserError(
+                f"{key} has {missing[0]}, and data.text has no text in it. The nearest codes there: {nearest}."
+            )

@@ -1,0 +1,66 @@
+"""The readers of bitext."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from xlm_models.errors import UserError
+from xlm_platform.corpus.formats import Block, numbered_lines
+from xlm_platform.corpus.sources import RawFile
+
+_PAIRS_AT_ONCE = 20_000
+
+
+def read_opus(file: RawFile) -> Iterator[Block]:
+    def pairs() -> Iterator[tuple[bytes, bytes, int]]:
+        counts = [0, 0]
+        for both in itertools.zip_longest(*(numbered_lines(side.location) for side in file.files)):
+            if None not in both:
+                counts = [both[0][0], both[1][0]]
+                yield both[0][1], both[1][1], both[0][2]
+            elif (extra := both[both[0] is None])[1].strip():  # Blank lines at the end of one file do no harm.
+                counts[both[0] is None] = extra[0]
+        if counts[0] != counts[1]:
+            one, other = (
+                f"{side.location} has {count:,} lines" for side, count in zip(file.files, counts, strict=True)
+            )
+            raise UserError(
+                f"{one} and {other}, so they are not aligned. Line N of one must translate line N of the other."
+            )
+
+    return _pair_blocks(file, pairs())
+
+
+def read_tsv(file: RawFile) -> Iterator[Block]:
+    """Two columns, or WikiMatrix's three with a score first. No quoting."""
+
+    def pairs() -> Iterator[tuple[bytes, bytes, int]]:
+        columns = 0
+        for number, line, offset in numbered_lines(file.location):
+            fields = line.split(b"\t")
+            if not line.strip():
+                continue
+            if not columns:
+                columns = 3 if len(fields) == 3 and re.fullmatch(rb"-?\d+(\.\d+)?", fields[0]) else 2
+                if sorted(field.decode() for field in fields) == sorted(file.languages):
+                    raise UserError(
+                        f"{file.location} starts with a header. Delete it; the file's name gives the order."
+                    )
+            if len(fields) != columns:
+                raise UserError(
+                    f"{file.location}, line {number:,}, has {len(fields)} tab-separated columns, not {columns}. "
+                    "Write source and target, or score, source and target, with no tab inside them."
+                )
+            yield fields[-2], fields[-1], offset
+
+    return _pair_blocks(file, pairs())
+
+
+def _pair_blocks(file: RawFile, pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[Block]:
+    """The side whose code sorts first comes first, so that corpora of either direction add up."""
+    wanted = (pair for pair in pairs if pair[0].strip() or pair[1].strip())
+    while some := list(itertools.islice(wanted, _PAIRS_AT_ONCE)):
+        first, second, offsets = map(list, zip(*some, strict=True))
+        if file.languages[0] > file.languages[1]:
+            first, second = second, first
+        yield Block(first, offsets[-1], lengths=[1] * len(first), translations=second)

@@ -1,0 +1,36 @@
+"""From a job to its prepared data and its planned run. `prepare`, `plan` and `train` all come this way."""
+
+from dataclasses import dataclass
+
+from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.gather import Found, find, tell_passed_over
+from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.corpus.prepare import prepare_corpus
+from xlm_platform.job import Job
+from xlm_platform.mapping import Map
+from xlm_platform.storage import Location
+from xlm_platform.train.origin import Origin, origin_of
+
+
+@dataclass(frozen=True)
+class Setup:
+    found: Found
+    origin: Origin
+
+    @classmethod
+    def of(cls, job: Job) -> "Setup":
+        """Refuses what it can before anything is written or started."""
+        found = find(job.data, Location.of(job.storage).name)
+        tell_passed_over(found.passed_over)
+        return cls(found, origin_of(job))
+
+    @property
+    def job(self) -> Job:
+        return self.origin.job
+
+    @property
+    def cache(self) -> Cache:
+        return Cache.under(Location.of(self.job.storage))
+
+    def corpus(self, run: Map) -> Corpus:
+        return prepare_corpus(self.found, self.job.data, self.job.vocab, self.cache, run, self.origin.tokenizer)

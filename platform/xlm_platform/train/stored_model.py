@@ -1,0 +1,91 @@
+"""Find a trained model or a vocabulary by name, and read all but its weights. This needs no torch."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from xlm_models.config import EncoderConfig
+from xlm_models.errors import UserError
+from xlm_models.huggingface.config import CONFIG, read_config
+from xlm_models.huggingface.tokenizer import TOKENIZER_FILES, read_tokenizer
+from xlm_models.tokenizers import Tokenizer, bpe, load_tokenizer, unigram
+from xlm_models.tokenizers.learn_bpe import needs_all_scripts
+from xlm_platform.console import note
+from xlm_platform.corpus.formats import read_lines
+from xlm_platform.jobfile import is_hub_name
+from xlm_platform.storage import Location
+from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A Hugging Face folder."""
+
+    folder: Path
+
+    @property
+    def config(self) -> EncoderConfig:
+        return read_config(self.folder)
+
+    def tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.folder)
+
+
+def find_model(model: str | Path | Location, weights: bool = True) -> Checkpoint | Exported:
+    """From a run, a checkpoint, an exported folder or a hub name. `weights` are fetched and checked if asked."""
+    location, name = model if isinstance(model, Location) else Location.of(model), str(model)
+    if location.is_folder():
+        if found := Checkpoint.open(location) or Checkpoints.of(location).chosen(note, verify=weights):
+            return found
+        if location.is_local and (location / CONFIG).exists():
+            return Exported(Path(location.path))
+        raise UserError(
+            f"{location} holds no model. Give a run that has a checkpoint, a checkpoint or an exported folder."
+        )
+    if not is_hub_name(name, Path.cwd()):
+        raise UserError(f"There is no folder {location}. Give a run, a checkpoint, an exported folder or a hub name.")
+    return Exported(_download(name, weights))
+
+
+def find_vocabulary(name: str) -> Tokenizer:
+    """A model's, or a SentencePiece file, or a folder with one or with fastBPE's `codes` and `vocab`."""
+    location = Location.of(name)
+    if location.exists() and not location.is_folder():
+        return _sentencepiece(location)
+    if (location / unigram.FILE).exists():
+        return _sentencepiece(location / unigram.FILE)
+    if (location / CONFIG).exists() or not (location / bpe.CODES).exists():
+        return find_model(name, weights=False).tokenizer()
+    codes = bpe.parse_codes(read_lines(location / bpe.CODES), str(location / bpe.CODES))
+    pieces = bpe.parse_vocab(read_lines(location / bpe.VOCAB), str(location / bpe.VOCAB))
+    if (location / bpe.WORDS).exists():
+        return bpe.BpeTokenizer(codes, pieces, json.loads((location / bpe.WORDS).read()))
+    bpe.require_packages()
+    letters = Counter("".join(piece for piece, _ in pieces))
+    return bpe.BpeTokenizer(codes, pieces, {"all_scripts": needs_all_scripts({"": letters})})
+
+
+def _sentencepiece(file: Location) -> Tokenizer:
+    try:
+        unigram.check_model(content := file.read())
+    except (DecodeError, ValueError):
+        raise UserError(
+            f"{file} is not a SentencePiece unigram model with <unk>, <s> and </s> first and only ordinary pieces "
+            "after them. For fastBPE codes, use vocab.codes."
+        ) from None
+    return load_tokenizer({unigram.FILE: content})
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(name, allow_patterns=[CONFIG, *TOKENIZER_FILES, *["model*.safetensors*"] * weights])
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"{name} is no folder here, and the Hugging Face hub did not give it: {reason}") from None
