@@ -38,7 +38,7 @@ AWKWARD = [
     "\u200f",
     "\xa0",
 ]
-AWKWARD += ["DOTMULTI", "e.g", "@@", "</w>", "QxqQ"]
+AWKWARD += ["DOTMULTI", "e.g", "@@", "</w>", "qxq"]
 
 
 def learned(lines, size, codes=None):
@@ -103,9 +103,9 @@ def test_learning_repeats_and_files_load(plain, real_lines):
 def test_chunks_give_the_words_of_whole_lines(settings):
     words, lines = Words(**settings), awkward_lines(4000)
     chunks = Chunks(words).cut(lines)
-    of_chunk = Chunks(words).words_of(set(chunks)) | {LINE_END: [LINE_END]}
-    assert [word for chunk in chunks for word in of_chunk[chunk]] == [
-        w for line in lines for w in (*words(line), LINE_END)
+    of_chunk = Chunks(words).words_of(set(chunks)) | {LINE_END: "END"}
+    assert [word for chunk in chunks for word in of_chunk[chunk].split()] == [
+        w for line in lines for w in (*words(line), "END")
     ]
 
 

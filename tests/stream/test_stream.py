@@ -160,8 +160,8 @@ def test_the_seed_changes_rows_and_masks(stream_of):
 
 
 def test_a_span_far_into_a_run_reads_only_its_own_rows(stream_of, monkeypatch):
-    stream, sizes, read = replace(stream_of("train.steps=2000000"), rank=1, ranks=2), [], Cache.read
-    monkeypatch.setattr(Cache, "read", lambda *call: sizes.append(call[-1]) or read(*call))
+    stream, sizes, read = replace(stream_of("train.steps=2000000"), rank=1, ranks=2), [], Cache.read_ranges
+    monkeypatch.setattr(Cache, "read_ranges", lambda *call: sizes.extend(one[2] for one in call[1]) or read(*call))
     rows = sum(len(batch.tokens) for batch in stream.span_batches(1_000_000))
     assert 0.9 * rows * 10 * 4 < sum(sizes) <= rows * 10 * 4
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,8 @@ class BpeTokenizer(Tokenizer):
         self.ids = SpecialIds.xlm(self.size)
         self._id_of = {self.pieces[token]: token for token in reversed(self.ids.words)}
         self._chunks, self._fastbpe = Chunks(self.words), _fastbpe(self.files[CODES])
-        self._known: dict[str, bytes] = {}  # A chunk's ids.
+        self._chunk_ids: dict[str, bytes] = {}
+        self._word_ids: dict[str, bytes] = {}
 
     @classmethod
     def read(cls, files: Mapping[str, bytes]) -> "BpeTokenizer":
@@ -107,13 +109,16 @@ class BpeTokenizer(Tokenizer):
         return np.frombuffer(b"".join(parts), np.int32)
 
     def _encode(self, lines: Sequence[str]) -> bytes:
-        if not 0 < len(self._known) < _MOST_CACHED_CHUNKS:
-            self._known = {LINE_END: array("i", [self.ids.eos]).tobytes()}
-        chunks, known, id_of, unk = self._chunks.cut(lines), self._known, self._id_of.get, self.ids.unk
-        new = self._chunks.words_of(set(chunks).difference(known))
-        for chunk, pieces in zip(new, self._fastbpe.apply([" ".join(words) for words in new.values()]), strict=True):
-            known[chunk] = array("i", [id_of(piece, unk) for piece in pieces.split()]).tobytes()
-        return b"".join(map(known.__getitem__, chunks))
+        if not 0 < len(self._chunk_ids) < _MOST_CACHED_CHUNKS:
+            self._chunk_ids, self._word_ids = {LINE_END: array("i", [self.ids.eos]).tobytes()}, {}
+        chunks, chunk_ids, word_ids = self._chunks.cut(lines), self._chunk_ids, self._word_ids
+        new = self._chunks.words_of(set(chunks).difference(chunk_ids))
+        words = list(set(" ".join(new.values()).split()).difference(word_ids))
+        for word, pieces in zip(words, self._fastbpe.apply(words), strict=True):
+            word_ids[word] = array("i", map(self._id_of.get, pieces.split(), repeat(self.ids.unk))).tobytes()
+        for chunk, own in new.items():
+            chunk_ids[chunk] = b"".join(map(word_ids.__getitem__, own.split()))
+        return b"".join(map(chunk_ids.__getitem__, chunks))
 
     def piece(self, token: int) -> str:
         return self.pieces[token]

@@ -14,8 +14,8 @@ from xlm_models.tokenizers.words import JOINERS, Words, character_class, prepare
 LINE_END = "\n"  # A chunk of its own, with no words.
 _BEFORE_LOWER, _BEFORE_DIGIT, _GLUE, _FIRST, _LAST, _WHOLE = "\x01\x02\x03\x04\x05\x06"
 _CONTEXT = str.maketrans({_BEFORE_LOWER: " a", _BEFORE_DIGIT: " 0", _GLUE: " ", _FIRST: "", _LAST: ""})
-_APOSTROPHES, _STOPS = "'`´‘’‚", ".。．"
-_PLAIN_WORD = "QxqQ"  # Stands between chunks. Any chunk that holds it goes alone.
+_APOSTROPHES, _STOPS, _ALWAYS_APART = "'`´‘’‚", ".。．", ",;:!?"
+_PLAIN_WORD = "QXQ"  # Stands between chunks. Any chunk that holds it goes alone.
 
 
 class Chunks:
@@ -35,34 +35,36 @@ class Chunks:
             text = pattern.sub(replacement, text)
         return list(filter(None, text.split(" ")))
 
-    def words_of(self, chunks: Collection[str]) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        together = []
+    def words_of(self, chunks: Collection[str]) -> dict[str, str]:
+        """With a space between each two. Lists of them would keep the garbage collector busy."""
+        found, together = {}, []
         for chunk in chunks:
-            if chunk == LINE_END:
-                found[chunk] = []
-            elif chunk[0] == _WHOLE:
-                found[chunk] = self.words(bytes.fromhex(chunk[1:]).decode())
-            elif "MULTI" in chunk or _PLAIN_WORD.lower() in chunk.lower() or chunk[0] == _FIRST or chunk[-1] == _LAST:
+            last = chunk[-1]
+            if "MULTI" in chunk or _PLAIN_WORD in chunk.upper():
                 found[chunk] = self._alone(chunk)
             elif self._plain(chunk):
-                found[chunk] = [chunk]
+                found[chunk] = chunk
+            elif last in _ALWAYS_APART and self._plain(chunk[:-1]):
+                found[chunk] = f"{chunk[:-1]} {last}"
+            elif chunk[0] in (_FIRST, _WHOLE) or last in (_LAST, LINE_END):
+                found[chunk] = self._alone(chunk)
             else:
                 together.append(chunk)
         between = self.words(_PLAIN_WORD)[0]
         for start in range(0, len(together), 1000):
             some = together[start : start + 1000]
             text = " ".join(self.words(f" {_PLAIN_WORD} ".join(["", *some, ""]).translate(_CONTEXT)))
-            if len(parts := text.split(between)[1:-1]) == len(some):
-                found |= {chunk: _without_context(chunk, part.split()) for chunk, part in zip(some, parts, strict=True)}
-            else:
-                found |= {chunk: self._alone(chunk) for chunk in some}
+            parts = text.split(between)[1:-1]
+            words = map(_without_context, some, parts) if len(parts) == len(some) else map(self._alone, some)
+            found.update(zip(some, words, strict=True))
         return found
 
-    def _alone(self, chunk: str) -> list[str]:
+    def _alone(self, chunk: str) -> str:
+        if chunk[0] == _WHOLE:
+            return " ".join(self.words(bytes.fromhex(chunk[1:]).decode()))
         before, after = chunk[0] != _FIRST, chunk[-1] != _LAST
         words = self.words(f"{'X ' * before}{chunk.translate(_CONTEXT)}{' X' * after}")
-        return _without_context(chunk, words[before : len(words) - after])
+        return _without_context(chunk, " ".join(words[before : len(words) - after]))
 
     def _with_ends_marked(self, line: str) -> str:
         line = unicodedata.normalize("NFC", line)
@@ -81,5 +83,5 @@ class Chunks:
         return not (self.words.lowercase or self.words.mishandles(letter)) and not "０" <= letter <= "９"
 
 
-def _without_context(chunk: str, words: list[str]) -> list[str]:
-    return words[:-1] if chunk[-1] in (_BEFORE_LOWER, _BEFORE_DIGIT) else words
+def _without_context(chunk: str, words: str) -> str:
+    return words.rstrip()[:-1] if chunk[-1] in (_BEFORE_LOWER, _BEFORE_DIGIT) else words

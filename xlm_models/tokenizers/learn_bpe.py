@@ -65,7 +65,7 @@ def _count_words(lines: Sequence[str], chunks: Chunks) -> Counter[str]:
         seen.update(chunks.cut(lines[start : start + _LINES_AT_ONCE]))
     counts: Counter[str] = Counter()
     for chunk, words in chunks.words_of(seen).items():
-        for word in words:
+        for word in words.split():
             counts[word] += seen[chunk]
     return counts
 

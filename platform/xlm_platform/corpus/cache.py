@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -48,25 +49,42 @@ class Cache:
         (self.root / path).write(content)
         return path
 
-    def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
-        try:
-            with (self.root / path).open() as file:
-                content = file.read() if size is None else file.read_at(size, start)
-        except FileNotFoundError:
-            content = None
-        if content is None or size not in (None, len(content)):
-            raise Damaged(
-                f"{self.root / path} is missing or cut short. Every node must see the storage. If they do, "
-                f"delete {self.root} and run the command again: it is rebuilt from the raw text."
-            )
-        return content
+    def read(self, path: str) -> bytes:
+        with self._open(path) as file:
+            return file.read()
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Each (path, start, size). On object storage the requests overlap, since each one mostly waits."""
-        if self.root.is_local:
-            return [self.read(*one) for one in ranges]
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(lambda one: self.read(*one), ranges))
+
+        def read(file: pa.NativeFile, path: str, start: int, size: int) -> bytes:
+            if start + size > file.size():
+                raise self._damaged(path)
+            return file.read_at(size, start)
+
+        def read_apart(one: tuple[str, int, int]) -> bytes:
+            with self._open(one[0]) as file:
+                return read(file, *one)
+
+        if not self.root.is_local:
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                return list(pool.map(read_apart, ranges))
+        contents = []
+        for path, own in groupby(ranges, lambda one: one[0]):
+            with self._open(path) as file:
+                contents += [read(file, *one) for one in own]
+        return contents
+
+    def _open(self, path: str) -> pa.NativeFile:
+        try:
+            return (self.root / path).open()
+        except FileNotFoundError:
+            raise self._damaged(path) from None
+
+    def _damaged(self, path: str) -> Damaged:
+        return Damaged(
+            f"{self.root / path} is missing or cut short. Every node must see the storage. If they do, "
+            f"delete {self.root} and run the command again: it is rebuilt from the raw text."
+        )
 
     def _record(self, kind: type, key: str) -> Location:
         return self.root / "records" / kind.__name__ / f"{key}.json"

@@ -23,6 +23,6 @@ def spread(counts: np.ndarray, steps: int) -> np.ndarray:
 
     A step is sorted by language. That changes no update, and leaves each rank few languages and long reads.
     """
-    languages = np.repeat(np.arange(len(counts)), counts)
+    languages = np.repeat(np.arange(len(counts), dtype=np.uint16), counts)  # NumPy has a radix sort for 16 bits.
     due = (np.arange(len(languages)) - (counts.cumsum() - counts)[languages] + 0.5) / counts[languages]
     return np.sort(languages[np.argsort(due, kind="stable")].reshape(steps, -1), axis=1)

@@ -1,5 +1,6 @@
 """The rows of one language, or of one pair's bucket, wherever in its token shards they lie."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,15 +41,13 @@ class Pool:
 
     def ranges(self, rows: np.ndarray) -> Iterator[Range]:
         """Of sorted, distinct rows. Neighbours are read together."""
-        ends = self.sizes.cumsum()
+        ends = self.sizes.cumsum().tolist()
+        stops = (self.offsets + self.sizes).tolist()
         firsts = np.flatnonzero(np.diff(rows, prepend=-2) > 1)
-        for start, count in zip(
-            (rows[firsts] * self.length).tolist(),
-            (np.diff(firsts, append=len(rows)) * self.length).tolist(),
-            strict=True,
-        ):
+        starts, counts = rows[firsts] * self.length, np.diff(firsts, append=len(rows)) * self.length
+        for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
             while count:
-                start %= int(ends[-1])
-                left = int(ends[shard := ends.searchsorted(start, side="right")]) - start
-                yield self.paths[shard], int(self.offsets[shard] + self.sizes[shard]) - left, (size := min(count, left))
+                start %= ends[-1]
+                left = ends[shard := bisect_right(ends, start)] - start
+                yield self.paths[shard], stops[shard] - left, (size := min(count, left))
                 start, count = start + size, count - size

@@ -67,7 +67,7 @@ def _training(record: Record) -> list[str]:
         "## Training",
         "",
         f"Pretrained with xlm-platform for {record.step:,} steps of {' + '.join(record.plan.objectives).upper()}, on "
-        f"{sum(tokens.values()):,} tokens (data digest `{record.corpus_digest}`). It reflects whatever that text holds.",
+        f"{sum(tokens.values()):,} tokens (data digest `{record.corpus_digest}`). It reflects what that text holds.",
         "Losses are in nats a target on held-out text. Masking takes 15% of the tokens, and corrupts them 80/10/10.",
         "",
         "| text | share of tokens | objective | loss | unigram loss | accuracy |",
