@@ -35,7 +35,7 @@ def corpus_of(sizes: list[int], write: Callable[[int], str]) -> Corpus:
     languages = {}
     for index, size in enumerate(sizes):
         shards = np.diff([*range(0, size, SHARD_TOKENS), size]).tolist()
-        languages[f"l{index:02}"] = Language(Tally(), size // 30, list(map(write, shards)), shards, "", "")
+        languages[f"l{index:02}"] = Language(Tally(), size // 30, list(map(write, shards)), shards, "", "", "")
     return Corpus("", VOCABULARY, languages, {}, "")
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.manifest import Corpus, Vocabulary
-from xlm_platform.jobfile import TEMPLATES, load_job, write_template
+from xlm_platform.jobfile import TEMPLATES, load_either, load_job, write_template
 from xlm_platform.storage import without_secrets
 from xlm_platform.train.recipe import encoder_config
 
@@ -112,7 +112,7 @@ def test_a_broken_file(load, text, message):
 @pytest.mark.parametrize("template", sorted(path.stem for path in TEMPLATES.glob("*.yaml")))
 def test_templates_load_and_never_overwrite(template, tmp_path):
     write_template(template, tmp_path / "job.yaml")
-    assert load_job(tmp_path / "job.yaml").name != "job"
+    assert load_either(tmp_path / "job.yaml").name != "job"
     with pytest.raises(UserError, match="exists already"):
         write_template(template, tmp_path / "job.yaml")
 

@@ -1,8 +1,10 @@
 """What the encoder reads, in NumPy arrays or in tensors. Shapes: B rows, L tokens a row, T target slots a row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, Self, TypeVar
+
+import numpy as np
 
 IGNORED = -100
 
@@ -20,6 +22,7 @@ class Inputs(Generic[Array]):
     languages: Array | None = None  # [B, L] or [B, 1], rows of the language embeddings
     places: Array | None = None  # [B, L], rows of the position embeddings. None: 0, 1, 2, …
     causal: bool = False
+    packed: bool = False  # Do no work on padding, at the price of shapes that change from batch to batch.
 
     def arrays(self) -> dict[str, Array]:
         return {name: value for name, value in vars(self).items() if hasattr(value, "shape")}
@@ -41,3 +44,17 @@ class Batch(Inputs[Array]):
 
     labels: Array  # [B, T], the truth at each position, or IGNORED in a spare slot
     objective: str = "mlm"
+
+
+def padded(rows: Sequence[Sequence[Any]], value: Any) -> np.ndarray:
+    longest = max(map(len, rows))
+    return np.array([[*row, *[value] * (longest - len(row))] for row in rows])
+
+
+def in_groups(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
+    """Indices, longest first, in groups of about `tokens` tokens when padded."""
+    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
+    while start < len(order):
+        end = start + max(1, tokens // lengths[order[start]])
+        yield order[start:end]
+        start = end

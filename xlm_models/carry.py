@@ -1,13 +1,22 @@
-"""Fit a trained model's embedding tables to another config: longer rows, or other languages."""
+"""Fit a trained model's embedding tables to another config: longer rows, other languages, another vocabulary."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from xlm_models.config import EncoderConfig
 
 
-def carry_over(tensors: dict[str, Tensor], old: EncoderConfig, new: EncoderConfig) -> dict[str, Tensor]:
-    """Of the weights, or of the optimizer's state, whose keys are a parameter's name, a slash and more."""
+def carry_over(
+    tensors: dict[str, Tensor], old: EncoderConfig, new: EncoderConfig, sources: Sequence[Sequence[int]] | None = None
+) -> dict[str, Tensor]:
+    """Of the weights, or of the optimizer's state, whose keys are a parameter's name, a slash and more.
+
+    With `sources`, each token's row is the mean of those old rows.
+    """
     carried = {}
     for key, tensor in tensors.items():
         name = key.partition("/")[0]
@@ -18,5 +27,10 @@ def carry_over(tensors: dict[str, Tensor], old: EncoderConfig, new: EncoderConfi
             tensor = torch.stack([by_code.get(code, tensor.mean(0)) for code in new.languages])
         elif name == "encoder.embeddings.positions" and tensor.ndim:  # Repeating them keeps what neighbours mean.
             tensor = tensor[torch.arange(new.max_len) % old.max_len]
+        elif name in ("encoder.embeddings.tokens", "head.bias") and tensor.ndim and sources:
+            flat, starts = torch.tensor([t for own in sources for t in own]), np.cumsum([0, *map(len, sources[:-1])])
+            tensor = F.embedding_bag(flat, tensor.view(len(tensor), -1), torch.tensor(starts)).view(
+                -1, *tensor.shape[1:]
+            )
         carried[key] = tensor
     return carried

@@ -35,6 +35,16 @@ class OptimizerConfig:
     weight_decay: float = 0.01  # On matrices; not on biases and gains.
     clip_norm: float = 1.0
     muon_momentum: float | None = None  # If set, Muon updates the hidden matrices, and AdamW only the rest.
+    decay_embeddings: bool = True
+
+
+TaskKind = Literal["classification", "regression", "tagging"]
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: TaskKind
+    labels: tuple[str, ...]  # Regression has one.
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,7 @@ class EncoderConfig:
     layout: Layout = "xlm-r"
     objectives: tuple[Objective, ...] = ("mlm",)  # What it is trained on, which decides what it can be asked.
     languages: tuple[str, ...] = ()  # The code of each language embedding. The xlm layout alone.
+    task: Task | None = None  # Its head takes the place of the language model's.
     # The modern layout alone. In a local layer a token sees half of the window to each side.
     local_layers: tuple[int, ...] = ()
     local_window: int = 128

@@ -1,5 +1,7 @@
 """The Transformer encoder. Shapes: B rows, L tokens a row, T targets a row, W width, D width of a head."""
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -31,6 +33,24 @@ def rotate(x: Tensor, places: Tensor, theta: float) -> Tensor:
     return torch.addcmul(x * cos, x.roll(half, dims=-1), sin).to(x.dtype)
 
 
+@dataclass(frozen=True)
+class View:
+    """What a block needs to know about its rows."""
+
+    visible: Tensor | None  # [B, 1, 1, L]: the keys that are no padding.
+    causal: bool
+    positions: Tensor | None = None  # [B, T]: the only outputs that are wanted.
+    slots: tuple[Tensor, ...] | None = None  # If given, states are [N, W]: the tokens at these rows and columns.
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x if self.slots is None else x[self.slots]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if self.slots is None or self.visible is None:
+            return x
+        return x.new_zeros(len(self.visible), self.visible.shape[-1], x.shape[-1]).index_put_(self.slots, x)
+
+
 class SelfAttention(nn.Module):
     def __init__(self, config: EncoderConfig, local: bool) -> None:
         super().__init__()
@@ -40,9 +60,10 @@ class SelfAttention(nn.Module):
         self.qkv = linear(config, config.width, 3 * config.width)
         self.out = linear(config, config.width, config.width)
 
-    def forward(self, x: Tensor, visible: Tensor | None, causal: bool, positions: Tensor | None, p: float) -> Tensor:
-        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self._project(x, positions))
-        key_places = torch.arange(x.shape[1], device=x.device)[None]
+    def forward(self, x: Tensor, view: View, p: float) -> Tensor:
+        visible, causal, positions = view.visible, view.causal, view.positions
+        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self._project(x, view))
+        key_places = torch.arange(key.shape[1], device=x.device)[None]
         query_places = key_places if positions is None else positions
         if self.rotary:
             query, key = rotate(query, query_places, self.theta), rotate(key, key_places, self.theta)
@@ -53,11 +74,11 @@ class SelfAttention(nn.Module):
         if causal and positions is not None:
             visible, causal = key_places <= positions[:, None, :, None], False
         mixed = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, p, causal)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(view.pack(mixed.transpose(1, 2)).flatten(-2))
 
-    def _project(self, x: Tensor, positions: Tensor | None) -> tuple[Tensor, ...]:
-        if positions is None:
-            return self.qkv(x).chunk(3, dim=-1)
+    def _project(self, x: Tensor, view: View) -> tuple[Tensor, ...]:
+        if (positions := view.positions) is None:
+            return view.unpack(self.qkv(x)).chunk(3, dim=-1)
         parts = [x.shape[-1], 2 * x.shape[-1]]
         weights = self.qkv.weight.split(parts)
         biases = (None, None) if self.qkv.bias is None else self.qkv.bias.split(parts)
@@ -90,19 +111,19 @@ class Block(nn.Module):
         self.attention_norm = nn.Identity() if config.modern and index == 0 else norm(config)
         self.ffn, self.ffn_norm = FeedForward(config), norm(config)
 
-    def forward(self, x: Tensor, visible: Tensor | None, causal: bool, positions: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, view: View) -> Tensor:
         p = self.config.dropout if self.training else 0.0
         if self.config.pre_norm:
-            x = select(x, positions) + dropout(self.attention(self.attention_norm(x), visible, causal, positions, p), p)
+            x = select(x, view.positions) + dropout(self.attention(self.attention_norm(x), view, p), p)
             return x + dropout(self.ffn(self.ffn_norm(x)), p)
-        x = self.attention_norm(select(x, positions) + dropout(self.attention(x, visible, causal, positions, p), p))
+        x = self.attention_norm(select(x, view.positions) + dropout(self.attention(x, view, p), p))
         return self.ffn_norm(x + dropout(self.ffn(x), p))
 
 
 class Embeddings(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.dropout = config.dropout
+        self.dropout, self.tied = config.dropout, config.task is None
         self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
         self.positions = None if config.modern else nn.Parameter(torch.empty(config.max_len, config.width))
         self.languages = nn.Parameter(torch.empty(len(config.languages), config.width)) if config.languages else None
@@ -110,7 +131,7 @@ class Embeddings(nn.Module):
 
     def forward(self, tokens: Tensor, languages: Tensor | None, places: Tensor | None) -> Tensor:
         # Autograd adds a sparse gradient into the tied projection's dense one, which saves a second table of zeros.
-        x = F.embedding(tokens, self.tokens, sparse=eager_on_cpu(tokens))
+        x = F.embedding(tokens, self.tokens, sparse=self.tied and eager_on_cpu(tokens))
         if self.positions is not None:
             x = x + (self.positions[: tokens.shape[1]] if places is None else F.embedding(places, self.positions))
         if self.languages is not None:
@@ -136,11 +157,12 @@ class Encoder(nn.Module):
         depth = len(self.blocks) if layers is None else layers
         # Padding comes last, so a causal mask hides it already.
         visible = None if inputs.real is None or inputs.causal else inputs.real[:, None, None, :]
-        x = self.embeddings(inputs.tokens, inputs.languages, inputs.places)
+        slots = visible[:, 0, 0].nonzero(as_tuple=True) if inputs.packed and visible is not None else None
+        view = View(visible, inputs.causal, slots=slots)
+        x = view.pack(self.embeddings(inputs.tokens, inputs.languages, inputs.places))
         for index in range(depth):
-            block, call = (
-                self.blocks[index],
-                (x, visible, inputs.causal, inputs.positions if index == depth - 1 else None),
-            )
-            x = checkpoint(block, *call, use_reentrant=False) if self.recompute and self.training else block(*call)
-        return self.final_norm(x) if depth == len(self.blocks) else x
+            if index == depth - 1 and inputs.positions is not None:
+                x, view = view.unpack(x), replace(view, positions=inputs.positions, slots=None)
+            block = self.blocks[index]
+            x = checkpoint(block, x, view, use_reentrant=False) if self.recompute and self.training else block(x, view)
+        return view.unpack(self.final_norm(x) if depth == len(self.blocks) else x)

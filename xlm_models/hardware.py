@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from xlm_models.batch import Batch
-from xlm_models.heads import LanguageModel
+from xlm_models.heads import Model
 from xlm_models.objectives import target_slots
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -40,7 +40,7 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, None if precision == "fp32" else DTYPES[precision], enabled=precision != "fp32")
 
 
-def compile_in_place(model: LanguageModel) -> None:
+def compile_in_place(model: Model) -> None:
     """Compile each part by itself: all blocks share one graph, and DDP exchanges gradients between them."""
     torch._dynamo.config.optimize_ddp = False  # It would cut the graphs again.
     # Each kind of block is compiled for each shape that the schedules bring.
@@ -58,7 +58,7 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, -1)
 
 
-def find_micro_batch(model: LanguageModel, seq_len: int, most: int, target_rate: float, precision: Precision) -> int:
+def find_micro_batch(model: Model, seq_len: int, most: int, target_rate: float, precision: Precision) -> int:
     """The rows, up to `most`, to pass at once: an estimate, halved on a GPU until a trial pass fits."""
     device, recompute = model.device, model.encoder.recompute
     if device.type == "cpu":
@@ -69,7 +69,7 @@ def find_micro_batch(model: LanguageModel, seq_len: int, most: int, target_rate:
     return rows
 
 
-def fits(model: LanguageModel, rows: int, seq_len: int, target_rate: float, precision: Precision) -> bool:
+def fits(model: Model, rows: int, seq_len: int, target_rate: float, precision: Precision) -> bool:
     device = model.device
     targets = torch.zeros(rows, target_slots(seq_len, target_rate), dtype=torch.int64, device=device)
     tokens = targets.new_zeros(rows, seq_len)

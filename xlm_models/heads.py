@@ -1,5 +1,7 @@
 """The encoder with its language-model head."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -30,11 +32,33 @@ class Head(nn.Module):
         return linear_cross_entropy(self.transform(states), embeddings, self.bias, labels, scale)
 
 
-class LanguageModel(nn.Module):
+class Model(nn.Module):
+    """The encoder and a head. Calling it on a batch and a scale gives the sum of the targets' losses, times that."""
+
+    head: nn.Module
+
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config = config
         self.encoder = Encoder(config)
+
+    @classmethod
+    def from_weights(cls, config: EncoderConfig, weights: dict[str, Tensor]) -> Self:
+        with torch.device("meta"):
+            model = cls(config)
+        model.load_state_dict(weights, assign=True)
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+class LanguageModel(Model):
+    head: Head
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
         self.head = Head(config)
 
     @classmethod
@@ -52,19 +76,7 @@ class LanguageModel(nn.Module):
             _initialise_as_xlm(model, generator)
         return model
 
-    @classmethod
-    def from_weights(cls, config: EncoderConfig, weights: dict[str, Tensor]) -> "LanguageModel":
-        with torch.device("meta"):
-            model = cls(config)
-        model.load_state_dict(weights, assign=True)
-        return model
-
-    @property
-    def device(self) -> torch.device:
-        return self.head.bias.device
-
     def forward(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
-        """The sum of the targets' losses, times `scale`."""
         states = self.encoder(batch)
         return self.head(states.flatten(0, 1), self.encoder.embeddings.tokens, batch.labels.flatten(), scale)
 

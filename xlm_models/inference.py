@@ -1,17 +1,17 @@
 """Use a trained model: fill masks, embed sentences and continue text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xlm_models.batch import Inputs
+from xlm_models.batch import Inputs, in_groups, padded
 from xlm_models.errors import UserError
-from xlm_models.heads import LanguageModel
+from xlm_models.heads import LanguageModel, Model
 from xlm_models.huggingface.folder import load_folder
 from xlm_models.tokenizers import MASK, Tokenizer
 
@@ -28,7 +28,7 @@ class Candidate:
 class Pretrained:
     """A model with its tokenizer. `lang` is a text's language, which a model with language embeddings needs."""
 
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         self.model = model.eval()
         self.tokenizer = tokenizer
 
@@ -48,7 +48,7 @@ class Pretrained:
             )
         tokens = torch.tensor([row], device=self.model.device)
         positions = (tokens[0] == self.tokenizer.ids.mask).nonzero().T
-        p = self.model.logits(Inputs(tokens, positions, languages=self._languages(lang)))[0].softmax(-1)[
+        p = self.language_model.logits(Inputs(tokens, positions, languages=self._languages(lang)))[0].softmax(-1)[
             :, : self.tokenizer.size
         ]
         best = p.topk(min(top, self.tokenizer.size))
@@ -71,7 +71,9 @@ class Pretrained:
         for _ in range(tokens):
             window = torch.tensor([row[-max(1, config.max_len - 1) :]], device=self.model.device)
             last = window.new_tensor([[window.shape[1] - 1]])
-            logits = self.model.logits(Inputs(window, last, languages=languages, causal=True))[0, 0].cpu()[allowed]
+            logits = self.language_model.logits(Inputs(window, last, languages=languages, causal=True))[0, 0].cpu()[
+                allowed
+            ]
             if len(row) == given:  # The text is to be continued, even if it reads like a whole line.
                 logits[0] = -torch.inf
             if temperature:
@@ -86,10 +88,10 @@ class Pretrained:
         self, texts: Sequence[str], layer: int | None = None, truncate: bool = False, lang: str | None = None
     ) -> np.ndarray:
         """[texts, width]: the mean over each text's tokens, <s> and </s> included, after `layer` blocks."""
-        config, device, ids = self.model.config, self.model.device, self.tokenizer.ids
+        config, ids = self.model.config, self.tokenizer.ids
         if layer is not None and not 0 <= layer <= config.layers:
             raise UserError(f"The model has no layer {layer}. Choose from 0 (the embeddings) to {config.layers}.")
-        rows, languages = self.tokenizer.encode(texts), self._languages(lang)
+        rows = self.tokenizer.encode(texts)
         for index, row in enumerate(rows):
             if len(row) > config.max_len and not truncate:
                 raise UserError(
@@ -98,13 +100,22 @@ class Pretrained:
                 )
             row[config.max_len - 1 : -1] = []
         vectors = np.empty((len(rows), config.width), np.float32)
-        for group in _groups_of_like_length(rows):
-            length = len(rows[group[0]])
-            tokens = torch.tensor([rows[i] + [ids.pad] * (length - len(rows[i])) for i in group], device=device)
-            real = tokens != ids.pad
-            states = self.model.encoder(Inputs(tokens, None, real, languages, causal=config.causal), layer)
+        for group in in_groups(list(map(len, rows)), BATCH_TOKENS):
+            inputs = self.inputs([rows[index] for index in group], lang)
+            states, real = self.model.encoder(inputs, layer), inputs.tokens != ids.pad
             vectors[group] = ((states * real[..., None]).sum(1) / real.sum(1, keepdim=True)).cpu().numpy()
         return vectors
+
+    def inputs(self, rows: Sequence[Sequence[int]], lang: str | None) -> Inputs[Tensor]:
+        pad, causal = self.tokenizer.ids.pad, self.model.config.causal
+        tokens = torch.tensor(padded(rows, pad), device=self.model.device)
+        return Inputs(tokens, real=tokens != pad, languages=self._languages(lang), causal=causal, packed=True)
+
+    @property
+    def language_model(self) -> LanguageModel:
+        if self.model.config.task:
+            raise UserError("This model was fine-tuned for a task, and no longer predicts words.")
+        return cast(LanguageModel, self.model)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> np.ndarray:
         """MLflow's pyfunc interface: embeddings of a one-column table of texts."""
@@ -118,20 +129,6 @@ class Pretrained:
     def _languages(self, lang: str | None) -> Tensor | None:
         config = self.model.config
         return torch.tensor([[config.language_row(lang)]], device=self.model.device) if config.languages else None
-
-
-def _groups_of_like_length(rows: list[list[int]]) -> Iterator[list[int]]:
-    """Indices of rows, longest first, in groups with under a tenth of padding."""
-    group: list[int] = []
-    for index in sorted(range(len(rows)), key=lambda i: -len(rows[i])):
-        if group and (
-            len(group) * (longest := len(rows[group[0]])) >= BATCH_TOKENS or len(rows[index]) < 0.9 * longest
-        ):
-            yield group
-            group = []
-        group.append(index)
-    if group:
-        yield group
 
 
 def _load_pyfunc(folder: str) -> Pretrained:

@@ -53,6 +53,7 @@ def mask_tokens(
     originals = np.take_along_axis(rows, positions, axis=1)
 
     random_words = ids.words.start + (word * len(ids.words)).astype(rows.dtype)
+    random_words -= random_words == ids.mask  # In an extended vocabulary it lies among the words.
     shown = np.select(
         [~used, action < MASKED, action < MASKED + RANDOMISED], [originals, ids.mask, random_words], originals
     )

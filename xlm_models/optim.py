@@ -18,9 +18,10 @@ class Optimizer:
             {} if config.muon_momentum is None else hidden, config.muon_momentum or 0.0, config.weight_decay
         )
         rest = [p for name, p in self.parameters.items() if name not in self.muon.matrices]
+        decayed = {p for p in rest if p.ndim > 1} if config.decay_embeddings else set(hidden.values())
         groups = [
-            {"params": [p for p in rest if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in rest if p.ndim == 1], "weight_decay": 0.0},
+            {"params": [p for p in rest if p in decayed], "weight_decay": config.weight_decay},
+            {"params": [p for p in rest if p not in decayed], "weight_decay": 0.0},
         ]
         self.adam = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
 

@@ -14,7 +14,7 @@ from xlm_models import hardware
 from xlm_models.batch import IGNORED, Batch
 from xlm_models.config import OptimizerConfig
 from xlm_models.hardware import Execution
-from xlm_models.heads import LanguageModel
+from xlm_models.heads import Model
 from xlm_models.objectives import MASK_RATE
 from xlm_models.optim import Optimizer
 
@@ -31,7 +31,7 @@ class StepResult(NamedTuple):
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64))
+    return torch.from_numpy(array.astype({"b": bool, "f": np.float32}.get(array.dtype.kind, np.int64)))
 
 
 def sum_over_ranks(value: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Step:
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: Model,
         optimizer: OptimizerConfig,
         execution: Execution,
         rows: int,
@@ -95,7 +95,7 @@ class Step:
         targets = sum_over_ranks((batch.labels != IGNORED).sum()).clamp_min(1)
         scale = loss_scale * self.ranks / targets
 
-        passes = -(-len(batch.tokens) // (self.pass_tokens // batch.tokens.shape[1]))
+        passes = -(-len(batch.tokens) // max(1, self.pass_tokens // batch.tokens.shape[1]))
         total = torch.zeros((), device=device)
         for index, part in enumerate(batch.split(passes)):
             with self._exchanging(index == passes - 1):

@@ -15,9 +15,10 @@ from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.job import Job
-from xlm_platform.jobfile import load_job, write_template
+from xlm_platform.jobfile import load, load_either, load_job, write_template
 from xlm_platform.runtime import Runtime
 from xlm_platform.storage import Location, is_uri
+from xlm_platform.task_job import FinetuneJob
 from xlm_platform.tracking import serve_ui, tracking_uri
 
 if TYPE_CHECKING:
@@ -25,11 +26,29 @@ if TYPE_CHECKING:
     from xlm_platform.corpus.manifest import Corpus
     from xlm_platform.corpus.summary import Prepared
     from xlm_platform.demo import FilledMask
+    from xlm_platform.evaluation import Adapted, Evaluation
+    from xlm_platform.finetune.command import Finetuned
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
+    from xlm_platform.train.run import Run
     from xlm_platform.train.setup import Setup
 
-__all__ = ["Job", "UserError", "demo", "export", "init", "load_job", "load_model", "plan", "prepare", "train", "ui"]
+__all__ = [
+    "Job",
+    "UserError",
+    "adapt",
+    "demo",
+    "evaluate",
+    "export",
+    "finetune",
+    "init",
+    "load_job",
+    "load_model",
+    "plan",
+    "prepare",
+    "train",
+    "ui",
+]
 
 JobLike = str | Path | Mapping[str, Any] | Job
 
@@ -51,10 +70,8 @@ def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
 def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
     """What the job would train on and cost, as a new run. Prepares the data if needed."""
     from xlm_platform.train.estimate import estimate
-    from xlm_platform.train.run import Run
 
-    setup, corpus = _prepared(load_job(job, overrides))
-    return estimate(Run.planned(setup.job, corpus, origin=setup.origin))
+    return estimate(_planned(load_job(job, overrides)))
 
 
 def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
@@ -63,6 +80,41 @@ def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
     from xlm_platform.train.pretrain import pretrain
 
     return pretrain(checked)
+
+
+def finetune(job: JobLike | FinetuneJob, overrides: Sequence[str] = ()) -> Finetuned:
+    """Train model.from on a task, and score each language. Seeds that are done are not run again."""
+    checked = load(FinetuneJob, job.model_dump(exclude_unset=True) if isinstance(job, Job) else job, overrides)
+    from xlm_platform.finetune import command
+
+    return command.finetune(checked)
+
+
+def evaluate(
+    model: str | Path,
+    measure: str,
+    data: str | Path,
+    layer: int | None = None,
+    languages: Sequence[str] | None = None,
+    lang: str | None = None,
+    max_examples: int | None = None,
+    baselines: Sequence[str] = (),
+) -> Evaluation:
+    """Score with no fine-tuning, by `retrieval`, `probe` or `loss`. `lang` is the probe's source, or the text's."""
+    from xlm_platform import evaluation
+
+    path = Location.of(data).name
+    return evaluation.evaluate([str(model), *baselines], measure, path, layer, languages or None, lang, max_examples)
+
+
+def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overwrite: bool = False) -> Adapted:
+    """Export model.from with the job's trimmed or extended vocabulary, untrained."""
+    if not (checked := load_job(job, overrides)).model.origin:
+        raise UserError("There is nothing to adapt. Set model.from, and vocab.trim or vocab.extend.")
+    target = _local(folder)
+    from xlm_platform import evaluation
+
+    return evaluation.adapt(_planned(checked, anew=True), target, overwrite)
 
 
 def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tuple[Trained, list[FilledMask]]:
@@ -87,15 +139,13 @@ def export(model: str | Path, folder: str | Path, overwrite: bool = False) -> Pa
     """Write a folder that transformers loads."""
     from xlm_platform.train.pretrained import export_model
 
-    if is_uri(str(folder)):
-        raise UserError(f"{folder} is not a local folder. Export to one, and copy it from there.")
-    export_model(model, Path(folder), overwrite)
+    export_model(model, _local(folder), overwrite)
     return Path(folder)
 
 
 def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], object] = print) -> None:
     """Serve MLflow's UI for a job file or a storage folder until interrupted. `on_ready` gets its address."""
-    job = load_job(target) if Path(target).is_file() else None
+    job = load_either(target) if Path(target).is_file() else None
     serve_ui(
         tracking_uri(Location.of(job.storage if job else target), job.tracking.uri if job else None), port, on_ready
     )
@@ -107,9 +157,22 @@ def prepared_corpus(job: Job) -> tuple[Cache, Corpus]:
     return setup.cache, corpus
 
 
-def _prepared(job: Job) -> tuple[Setup, Corpus]:
+def _local(folder: str | Path) -> Path:
+    if is_uri(str(folder)):
+        raise UserError(f"{folder} is not a local folder. Export to one, and copy it from there.")
+    return Path(folder)
+
+
+def _planned(job: Job, anew: bool = False) -> Run:
+    from xlm_platform.train.run import Run
+
+    setup, corpus = _prepared(job, anew)
+    return Run.planned(setup.job, corpus, origin=setup.origin)
+
+
+def _prepared(job: Job, anew: bool = False) -> tuple[Setup, Corpus]:
     from xlm_platform.train.setup import Setup
 
-    setup = Setup.of(job)
+    setup = Setup.of(job, anew)
     with Runtime(Location.of(job.storage)) as runtime:
         return setup, setup.corpus(runtime.map)

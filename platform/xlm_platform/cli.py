@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from xlm_models.errors import UserError
-from xlm_platform import api, tables
+from xlm_platform import api, score_tables, tables
 from xlm_platform.console import note
 from xlm_platform.corpus.formats import read_lines
 from xlm_platform.storage import Location
@@ -32,6 +32,8 @@ Overrides = Annotated[
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, an exported folder or a hub name.")]
 Lang = Annotated[str | None, typer.Option(help="The text's language, for a model with language embeddings.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -89,11 +91,40 @@ def train(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> N
 
 
 @app.command()
-def export(
+def finetune(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Train a model on a task, and score each language."""
+    _print(api.finetune(job, overrides or ()), as_json, score_tables.show_finetuned)
+
+
+@app.command()
+def evaluate(
     model: Model,
-    folder: Annotated[str, typer.Argument(metavar="DIR")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")] = False,
+    measure: Annotated[str, typer.Argument(metavar="retrieval|probe|loss")],
+    data: Annotated[str, typer.Argument(metavar="DIR", help="Aligned files, a task's files, or plain text.")],
+    layer: Annotated[int | None, typer.Option(help="Use the output of this block. Default: two thirds up.")] = None,
+    languages: Annotated[str, typer.Option(help="Only these, as in deu,swh.")] = "",
+    lang: Annotated[str | None, typer.Option(help="What the probe trains on, or the language of a text.")] = None,
+    max_examples: Annotated[int | None, typer.Option(min=1, help="Sentences or spans for each language.")] = None,
+    baseline: Annotated[list[str] | None, typer.Option(help="Another model for the table, of any kind.")] = None,
+    as_json: Json = False,
 ) -> None:
+    """Score a model with no fine-tuning: sentence retrieval, a linear probe, or its loss on text."""
+    result = api.evaluate(
+        model, measure, data, layer, languages.replace(",", " ").split(), lang, max_examples, baseline or ()
+    )
+    _print(result, as_json, score_tables.show_evaluation)
+
+
+@app.command()
+def adapt(
+    job: JobFile, folder: Folder, overrides: Overrides = None, overwrite: Overwrite = False, as_json: Json = False
+) -> None:
+    """Export model.from with a trimmed or extended vocabulary, untrained."""
+    _print(api.adapt(job, folder, overrides or (), overwrite), as_json, score_tables.show_adapted)
+
+
+@app.command()
+def export(model: Model, folder: Folder, overwrite: Overwrite = False) -> None:
     """Write a folder that transformers loads."""
     print(api.export(model, folder, overwrite))
 

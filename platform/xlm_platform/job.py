@@ -74,11 +74,12 @@ class Bitext(Files):
 
 
 Codes = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_listed)]
+Sources = Annotated[list[Source], BeforeValidator(lambda value: _listed(value) or [])]
 
 
 class Data(Section):
     text: Annotated[list[Source], BeforeValidator(_listed), Field(min_length=1)]
-    valid: Annotated[list[Source], BeforeValidator(lambda value: _listed(value) or [])] = []
+    valid: Sources = []
     parallel: Annotated[list[Bitext], BeforeValidator(lambda value: _listed(value) or [])] = []
     languages: Codes = None
     aliases: dict[Text, Text] = {}
@@ -111,6 +112,8 @@ class Vocab(Section):
     sample_bytes: Annotated[Count, Field(le=15 * 10**8)] | None = None
     codes: Text | None = None
     origin: Text | None = Field(default=None, alias="from")
+    extend: Annotated[Count, Field(le=1 << 20)] | None = None
+    trim: bool = False
 
 
 class Model(Section):
@@ -194,9 +197,27 @@ class Train(Section):
         return self
 
 
+class Evaluate(Section):
+    """Measures taken during pretraining."""
+
+    retrieval: Text | None = None
+    probe: Text | None = None
+    bits_per_byte: bool = False
+    every: Count | None = None  # Default: at each validation.
+    layer: Whole | None = None
+    languages: Codes = None
+    max_examples: Annotated[Count, Field(le=100_000)] = 200
+
+
 class Cluster(Section):
     workers: Count | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
+
+    def check_rows(self, rows: float) -> None:
+        if (self.workers or 1) > rows:
+            raise ValueError(
+                f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({self.workers})"
+            )
 
 
 class Tracking(Section):
@@ -204,14 +225,11 @@ class Tracking(Section):
     experiment: Text = "xlm"
 
 
-class Job(Section):
+class BaseJob(Section):
+    """What pretraining and fine-tuning share."""
+
     name: str = "run"
     storage: Text = "runs"
-    recipe: Literal["xlm-r", "xlm", "modern"] = "xlm-r"
-    data: Data
-    vocab: Vocab = Vocab()
-    model: Model = Model()
-    train: Train = Train()
     cluster: Cluster = Cluster()
     tracking: Tracking = Tracking()
 
@@ -226,10 +244,31 @@ class Job(Section):
             raise ValueError("is taken by the storage's own files; choose another")
         return name
 
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted key."""
+        flat: dict[str, Any] = {}
+        for section, values in self.model_dump(mode="json").items():
+            flat |= (
+                {f"{section}.{key}": value for key, value in values.items()}
+                if isinstance(values, dict)
+                else {section: values}
+            )
+        return flat
+
+
+class Job(BaseJob):
+    recipe: Literal["xlm-r", "xlm", "modern"] = "xlm-r"
+    data: Data
+    vocab: Vocab = Vocab()
+    model: Model = Model()
+    train: Train = Train()
+    evaluate: Evaluate = Evaluate()
+
     @model_validator(mode="after")
     def _with_defaults(self) -> Self:
         """They stay marked as not set, so that they change with the settings that they follow from."""
         implied: dict[str, dict[str, Any]] = {
+            "evaluate": {"bits_per_byte": True} if self.model.origin else {},
             "vocab": {"kind": "bpe"} if self.vocab.codes else {},
             "train": {"objectives": {"mlm": 1.0, "tlm": 1.0}} if self.data.parallel else {},
         }
@@ -261,10 +300,13 @@ class Job(Section):
             raise ValueError("train.objectives has tlm, which needs bitext in data.parallel")
         if self.vocab.codes and (self.vocab.kind != "bpe" or self.vocab.size):
             raise ValueError("vocab.codes makes a BPE vocabulary of its own size; leave out vocab.kind and vocab.size")
+        if (self.vocab.extend or self.vocab.trim) and not (self.model.origin or self.vocab.origin):
+            raise ValueError("vocab.extend and vocab.trim change the vocabulary of model.from, which is not given")
+        if (self.evaluate.every or 0) % self.train.valid_every:
+            raise ValueError(f"evaluate.every should be a multiple of train.valid_every ({self.train.valid_every})")
         if sum(map(bool, (self.vocab.codes, self.vocab.origin, self.model.origin))) > 1:
             raise ValueError("vocab.codes, vocab.from and model.from each bring a vocabulary; give one of them")
-        if (workers := self.cluster.workers or 1) > (rows := lowest(self.train.batch_size)):
-            raise ValueError(f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({workers})")
+        self.cluster.check_rows(lowest(self.train.batch_size))
         if self.model.origin and "recipe" not in self.model_fields_set:
             return self  # The recipe will be that model's, and the job is checked again then.
         if self.recipe != "xlm" and ("clm" in self.train.objectives or self.model.language_embeddings):
@@ -281,12 +323,5 @@ class Job(Section):
         return self
 
     def flat(self) -> dict[str, Any]:
-        """Every setting under its dotted key, with the model's shape spelled out."""
-        flat: dict[str, Any] = {}
-        for section, values in self.model_dump(mode="json").items():
-            flat |= (
-                {f"{section}.{key}": value for key, value in values.items()}
-                if isinstance(values, dict)
-                else {section: values}
-            )
-        return flat | dict(zip(("model.layers", "model.width", "model.heads"), self.model.shape, strict=True))
+        """With the model's shape spelled out."""
+        return super().flat() | dict(zip(("model.layers", "model.width", "model.heads"), self.model.shape, strict=True))

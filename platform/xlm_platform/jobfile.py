@@ -5,19 +5,39 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from xlm_models.errors import UserError
-from xlm_platform.job import Bitext, Job, Section, Source
+from xlm_platform.job import BaseJob, Bitext, Files, Job, Section, Source
 from xlm_platform.storage import SQLITE, absolute
+from xlm_platform.task_job import FinetuneJob
+
+Checked = TypeVar("Checked", bound=BaseJob)
 
 _HERE = Path(__file__).parent
 TEMPLATES = _HERE / "jobs" if (_HERE / "jobs").is_dir() else _HERE.parents[1] / "jobs"  # In a wheel, or a checkout.
-_PATHS = ("data.text", "data.valid", "data.parallel", "vocab.codes", "vocab.from", "model.from", "tracking.uri")
+_PATHS: tuple[str, ...] = (
+    "data.text",
+    "data.valid",
+    "data.parallel",
+    "vocab.codes",
+    "vocab.from",
+    "model.from",
+    "tracking.uri",
+)
+_PATHS += (
+    "evaluate.retrieval",
+    "evaluate.probe",
+    "model.baselines",
+    "task.data",
+    "task.train",
+    "task.dev",
+    "task.test",
+)
 
 
 class _DatesAreText(SafeConstructor):
@@ -28,6 +48,16 @@ _DatesAreText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.con
 
 
 def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str] = ()) -> Job:
+    return load(Job, job, overrides)
+
+
+def load_either(path: str | Path) -> BaseJob:
+    return load(FinetuneJob, path) if "task" in _read(Path(path)) else load(Job, path)
+
+
+def load(
+    schema: type[Checked], job: str | Path | Mapping[str, Any] | Checked, overrides: Sequence[str] = ()
+) -> Checked:
     """A checked job from a YAML file, a mapping or a job, with `key=value` overrides on top.
 
     Relative paths count from the file that holds them, and otherwise from the working directory.
@@ -38,21 +68,22 @@ def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str]
         path = Path(job).expanduser()
         settings, folder = {"name": path.stem} | _read(path), path.absolute().parent
     else:
-        settings = job.model_dump(exclude_unset=True) if isinstance(job, Job) else dict(job)
+        settings = job.model_dump(exclude_unset=True) if isinstance(job, BaseJob) else dict(job)
     overridden = set()
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise UserError(f"{override!r} is not a setting. Write key=value, as in train.steps=50.")
-        for dotted, leaf in _leaves(key, _parse(value, override)):
+        for dotted, leaf in _leaves(schema, key, _parse(value, override)):
             settings = _with(settings, dotted.split("."), leaf)
             overridden.add(dotted)
+    if schema is Job and "task" in settings:
+        raise UserError("This job has a task section, so it is one for `xlm finetune`.")
+    required: dict[str, Any] = {name: {} for name, field in schema.model_fields.items() if field.is_required()}
     try:
-        checked = Job.model_validate(
-            {"data": {}} | {key: value for key, value in settings.items() if value is not None}
-        )
+        checked = schema.model_validate(required | {key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:
-        raise UserError("\n".join(map(_explain, error.errors()))) from None
+        raise UserError("\n".join(_explain(schema, one) for one in error.errors())) from None
 
     return _with_absolute_paths(checked, lambda key: Path.cwd() if key in overridden else folder)
 
@@ -61,18 +92,24 @@ def is_hub_name(name: str, base: Path) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not (base / name.partition("/")[0]).exists()
 
 
-def _with_absolute_paths(job: Job, base: Callable[[str], Path]) -> Job:
+def _with_absolute_paths(job: Checked, base: Callable[[str], Path]) -> Checked:
     def resolved(key: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [source.model_copy(update={"path": absolute(source.path, base(key))}) for source in value]
+            return [resolved(key, one) for one in value]
+        if isinstance(value, Files):
+            return value.model_copy(update={"path": absolute(value.path, base(key))})
         if key == "tracking.uri":
             return SQLITE + absolute(value.removeprefix(SQLITE), base(key)) if value.startswith(SQLITE) else value
-        return value if key.endswith(".from") and is_hub_name(value, base(key)) else absolute(value, base(key))
+        return (
+            value
+            if key.endswith((".from", ".baselines")) and is_hub_name(value, base(key))
+            else absolute(value, base(key))
+        )
 
     for key in _PATHS:
         name, _, leaf = key.partition(".")
-        section, field = getattr(job, name), "origin" if leaf == "from" else leaf
-        if value := getattr(section, field):
+        section, field = getattr(job, name, None), "origin" if leaf == "from" else leaf
+        if section and (value := getattr(section, field, None)):
             job = job.model_copy(update={name: section.model_copy(update={field: resolved(key, value)})})
     return job.model_copy(update={"storage": absolute(job.storage, base("storage"))})
 
@@ -107,8 +144,8 @@ def _parse(text: str | bytes, where: str) -> Any:
         raise UserError(f"{where} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}.") from None
 
 
-def _sections() -> dict[str, type[Section]]:
-    kinds = {name: field.annotation for name, field in Job.model_fields.items()}
+def _sections(schema: type[BaseJob]) -> dict[str, type[Section]]:
+    kinds = {name: field.annotation for name, field in schema.model_fields.items()}
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
 
 
@@ -116,9 +153,9 @@ def _keys(kind: type[Section]) -> list[str]:
     return [field.alias or name for name, field in kind.model_fields.items()]
 
 
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(schema: type[BaseJob], key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """`model={layers: 2}` sets model.layers and leaves the rest of that section alone."""
-    if key in _sections() and isinstance(value, dict):
+    if key in _sections(schema) and isinstance(value, dict):
         yield from ((f"{key}.{inner}", leaf) for inner, leaf in value.items())
     else:
         yield key, value
@@ -131,21 +168,26 @@ def _with(settings: Any, keys: list[str], value: Any) -> Any:
     return section | {keys[0]: _with(section.get(keys[0]), keys[1:], value)}
 
 
-def _explain(error: Mapping[str, Any]) -> str:
+def _explain(schema: type[BaseJob], error: Mapping[str, Any]) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str) and not part.startswith("["))
     if error["type"] == "extra_forbidden":
         known = [
-            *Job.model_fields,
-            *(f"{name}.{field}" for name, kind in _sections().items() for field in _keys(kind)),
+            *schema.model_fields,
+            *(f"{name}.{field}" for name, kind in _sections(schema).items() for field in _keys(kind)),
         ]
         lists: dict[str, type[Section]] = {"data.text": Source, "data.valid": Source, "data.parallel": Bitext}
         known += [f"{name}.{field}" for name, kind in lists.items() if key.startswith(name) for field in _keys(kind)]
         same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
         return f"Unknown setting {key}. Did you mean {difflib.get_close_matches(key, same_leaf or known, 1, 0)[0]}?"
     if error["type"] == "missing":
-        return f"{key or 'data'} is required. Point data.text at a folder of files named like en.txt."
+        hint = (
+            "Point data.text at a folder of files named like en.txt."
+            if key == "data.text"
+            else "`xlm init` writes examples."
+        )
+        return f"{key} is required. {hint}"
     if error["type"] == "model_type":
-        example = next(name for name in _keys(_sections()[key]) if name != "from")
+        example = next(name for name in _keys(_sections(schema)[key]) if name != "from")
         return f"{key} should hold settings, such as {key}.{example}, but is {error['input']!r}."
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if isinstance(error["input"], dict) and error["type"] == "value_error" and "." not in key:

@@ -25,17 +25,17 @@ CLEARLY_BELOW_UNIGRAM = 0.1
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(title, justify="left" if index < text_columns else "right", overflow="fold")
+        grid.add_column(title, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*row)
-    out.print(table)
+        grid.add_row(*row)
+    out.print(grid)
 
 
 def show_prepared(prepared: Prepared) -> None:
-    _table(
+    table(
         ["language", "documents", "lines", "bytes", "tokens", "a character", "unknown", "held out", "dropped"],
         (
             [
@@ -51,7 +51,7 @@ def show_prepared(prepared: Prepared) -> None:
     )
     if prepared.pairs:
         out.print()
-        _table(
+        table(
             ["pair", "pairs", "tokens", "unknown", "held out", "dropped"],
             (
                 [
@@ -73,7 +73,7 @@ def _dropped(**counts: int) -> str:
 def show_estimate(plan: Estimate) -> None:
     first, last = plan.stages[0].shares, plan.stages[-1].shares
     changing = ["from step", "at first", "at last"] if first != last else []
-    _table(
+    table(
         ["language", "tokens", "natural share", "sampled share", "passes", *changing],
         (
             [code, f"{own.tokens:,}", f"{own.natural_share:.2%}", f"{own.share:.2%}", f"{own.passes:,.2f}"]
@@ -83,7 +83,7 @@ def show_estimate(plan: Estimate) -> None:
     )
     if plan.pairs:
         out.print()
-        _table(
+        table(
             ["pair", "pairs", "too long", "sampled share", "passes"],
             (
                 [name, f"{p.pairs:,}", f"{p.too_long:,}", f"{p.share:.2%}", f"{p.passes:,.2f}"]
@@ -107,7 +107,7 @@ def show_estimate(plan: Estimate) -> None:
 def show_trained(trained: Trained) -> None:
     for objective, scores in trained.objectives.items():
         unit = "pair" if objective == "tlm" else "language"
-        _table(
+        table(
             [unit, f"{objective.upper()} loss", "unigram loss", "perplexity", "accuracy", "targets"],
             (
                 [
@@ -127,9 +127,21 @@ def show_trained(trained: Trained) -> None:
             out.print(
                 "That is no better than guessing by word frequency: the model does not use context yet. Train longer."
             )
+    if history := trained.measured:
+        show_measures({one.title: one.measures for one in history if one.step in (history[0].step, history[-1].step)})
     if trained.model_step != trained.step:
         out.print(f"These are the scores of step {trained.model_step:,}, the best, which is the run's model.")
     out.print(f"Step {trained.step:,}, {trained.tokens_per_second:,.0f} tokens/s. Run: {trained.run}")
+
+
+def show_measures(columns: dict[str, dict[str, dict[str, float]]]) -> None:
+    for name, last in list(columns.values())[-1].items():
+        out.print()
+        cells = {code: [own.get(name, {}).get(code) for own in columns.values()] for code in last}
+        table(
+            [name.replace("_", " "), *columns],
+            ([code, *("" if x is None else f"{x:.3f}" for x in own)] for code, own in cells.items()),
+        )
 
 
 def show_filled(filled: Sequence[FilledMask]) -> None:
@@ -141,4 +153,4 @@ def show_filled(filled: Sequence[FilledMask]) -> None:
 
 def show_candidates(masks: Sequence[Sequence[Candidate]]) -> None:
     rows = ([str(number), one.text, f"{one.probability:.4f}"] for number, own in enumerate(masks, 1) for one in own)
-    _table(["mask", "token", "probability"], rows, text_columns=2)
+    table(["mask", "token", "probability"], rows, text_columns=2)

@@ -1,6 +1,8 @@
 """MLflow: one run's records, and the UI. Nothing here calls any address but the tracking server's."""
 
+import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -36,6 +38,11 @@ def tracking_uri(storage: Location, configured: str | None) -> str:
             f"MLflow's database cannot live on {storage}. Set tracking.uri to a server or to sqlite:///FILE."
         )
     return f"{SQLITE}{storage.path}/mlflow.db"
+
+
+def metric_name(code: str) -> str:
+    """MLflow refuses names such as sr@latin, which becomes sr.x40.latin. Distinct codes stay distinct."""
+    return re.sub(r"[^\w-]", lambda match: f".x{ord(match[0]):02x}.", code)
 
 
 class Tracker:
@@ -94,6 +101,9 @@ class Tracker:
                 self.client.log_artifacts(self.run_id, folder, name)
 
         self._send(log)
+
+    def json(self, folder: str, name: str, content: Any) -> None:
+        self._send(lambda: self.client.log_text(self.run_id, json.dumps(content, indent=1), f"{folder}/{name}"))
 
     def checkpoint(self, location: str, step: int) -> None:
         """By reference: a logged model whose `uri` tag says where the checkpoint lies."""

@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 from torch.testing import assert_close
 
 from tests.corpus.helpers import prepared
+from tests.evaluate.helpers import topic_task
 from tests.stream.helpers import same
 from tests.train.helpers import final_weights, launch, losses
 from xlm_platform import api
@@ -135,3 +136,26 @@ def test_xlm_with_every_objective_on_two_workers(xlm_job):
         result.mlflow_run_id
     ).data.metrics.keys()
     assert api.load_model(result.run).generate("Enter a", 3, lang="en").startswith("Enter a ")
+
+
+def test_fine_tuning_with_more_seeds_runs_only_the_new_ones(trained, tmp_path):
+    job = {
+        "storage": str(tmp_path),
+        "model": {"from": trained[0].run},
+        "task": {"data": str(topic_task(tmp_path / "task"))},
+        "train": {"batch_size": 8, "lr": 3e-3},
+    }
+    first = api.finetune(job)
+    written = (tmp_path / "run" / "seed0" / "outcome.json").stat().st_mtime_ns
+    second = api.finetune(job, ["train.seeds=2"])
+    assert (second.seeds[:1], second.mlflow_run_id) == (first.seeds, first.mlflow_run_id)
+    assert (tmp_path / "run" / "seed0" / "outcome.json").stat().st_mtime_ns == written
+    metrics = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").get_run(second.mlflow_run_id).data.metrics
+    assert metrics["test_accuracy/swh_Latn"] == second.languages["swh_Latn"]["accuracy"] > 0.7
+    assert "dev_accuracy/seed1" in metrics
+    assert (
+        transformers.pipeline("text-classification", str(api.export(second.run, tmp_path / "hf")))("week")[0]["label"]
+        == "time"
+    )
+    with pytest.raises(api.UserError, match=r"train\.lr \(was 0\.003, now 0\.1\)"):
+        api.finetune(job, ["train.lr=0.1"])

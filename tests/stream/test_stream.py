@@ -33,7 +33,7 @@ def stream_of(tmp_path_factory):
     for code, size in SIZES.items():
         shards = np.split(np.arange(size, dtype="<u4") + FIRST_ID[code], [size // 3, size // 3, size // 2])
         paths = [cache.write("tokens", ".bin", shard.tobytes()) for shard in shards]
-        languages[code] = Language(Tally(), 100, paths, [len(shard) for shard in shards], "", "")
+        languages[code] = Language(Tally(), 100, paths, [len(shard) for shard in shards], "", "", "")
     corpus = Corpus("digest", Vocabulary("", "", 500_000), languages, {}, "")
 
     def make(*overrides, after=None):

@@ -14,7 +14,14 @@ def launch(job, tell=print, rank=0, ranks=1):
     setup = Setup.of(job)
     run = Run.planned(setup.job, setup.corpus(here), stored_run(setup.job), setup.origin)
     run.store("no-mlflow")
-    return run, work(run, run.checkpoints.load_newest(Checkpoint.verified, tell), torch.device("cpu"), rank, ranks)
+    return run, work(
+        run,
+        run.checkpoints.load_newest(Checkpoint.verified, tell),
+        torch.device("cpu"),
+        rank,
+        ranks,
+        quick=run.quick_measures(),
+    )
 
 
 def finished(job, tell=print):

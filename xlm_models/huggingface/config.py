@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from xlm_models.config import EncoderConfig, Layout
+from xlm_models.config import EncoderConfig, Layout, Task
 from xlm_models.errors import UserError
 from xlm_models.huggingface.files import read_json
 from xlm_models.tokenizers import SpecialIds
@@ -53,7 +53,35 @@ def to_hf_config(config: EncoderConfig, ids: SpecialIds = XLM_R_IDS) -> dict[str
         "eos_token_id": ids.eos,
         "pretraining_objectives": list(config.objectives),  # Ours. transformers keeps it and does not read it.
     }
-    return common | {"xlm": _to_xlm, "modern": _to_modern}.get(config.layout, _to_roberta)(config, ids)
+    return (
+        common
+        | {"xlm": _to_xlm, "modern": _to_modern}.get(config.layout, _to_roberta)(config, ids)
+        | _to_task(config, architecture)
+    )
+
+
+def _to_task(config: EncoderConfig, architecture: str) -> dict[str, Any]:
+    if not (task := config.task):
+        return {}
+    family = architecture.removesuffix("ForMaskedLM").removesuffix("WithLMHeadModel")
+    return {
+        "architectures": [f"{family}For{'Token' if task.kind == 'tagging' else 'Sequence'}Classification"],
+        "id2label": dict(enumerate(task.labels)),
+        "label2id": {label: index for index, label in enumerate(task.labels)},
+        "problem_type": "regression" if task.kind == "regression" else None,
+        **dict.fromkeys(["classifier_dropout", "summary_first_dropout"], config.dropout),
+    }
+
+
+def _from_task(theirs: dict[str, Any]) -> Task | None:
+    [architecture, *_] = theirs.get("architectures") or [""]
+    if not architecture.endswith("Classification"):
+        return None
+    if theirs.get("classifier_pooling", "cls") != "cls":
+        raise UserError("This model classifies by the mean of its states, and only the first token's is supported.")
+    names = theirs.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    labels = tuple(names[index] for index in sorted(names, key=int))
+    return Task("tagging" if "ForToken" in architecture else "classification" if labels[1:] else "regression", labels)
 
 
 def read_config(folder: Path) -> EncoderConfig:
@@ -77,7 +105,7 @@ def from_hf_config(theirs: dict[str, Any]) -> EncoderConfig:
         settings = {ours: theirs[name] for ours, name in shape.items()} | convert(theirs)
     except KeyError as error:
         raise UserError(f"This model's config.json lacks {error}. Save it again with transformers 5.") from None
-    return EncoderConfig(**settings, layout=layout, objectives=objectives)
+    return EncoderConfig(**settings, layout=layout, objectives=objectives, task=_from_task(theirs))
 
 
 def _to_xlm(config: EncoderConfig, ids: SpecialIds) -> dict[str, Any]:

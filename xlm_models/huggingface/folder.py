@@ -7,17 +7,18 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from xlm_models.errors import UserError
-from xlm_models.heads import LanguageModel
+from xlm_models.heads import Model
 from xlm_models.huggingface.config import CONFIG, read_config, to_hf_config
 from xlm_models.huggingface.files import read_json, write_json
 from xlm_models.huggingface.tokenizer import read_tokenizer, save_tokenizer
 from xlm_models.huggingface.weights import from_hf_weights, to_hf_weights
+from xlm_models.tasks import model_class
 from xlm_models.tokenizers import Tokenizer
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def save_folder(model: LanguageModel, tokenizer: Tokenizer, folder: Path) -> None:
+def save_folder(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(to_hf_weights(model.config, model.state_dict(), tokenizer.ids), folder / _WEIGHTS, {"format": "pt"})
     (folder / _INDEX).unlink(missing_ok=True)  # It would point at the shards of a model that was here before.
@@ -25,13 +26,13 @@ def save_folder(model: LanguageModel, tokenizer: Tokenizer, folder: Path) -> Non
     write_json(folder / CONFIG, to_hf_config(model.config, tokenizer.ids), indent=2)
 
 
-def load_folder(folder: Path) -> tuple[LanguageModel, Tokenizer]:
+def load_folder(folder: Path) -> tuple[Model, Tokenizer]:
     return load_model_from(folder), read_tokenizer(folder)
 
 
-def load_model_from(folder: Path) -> LanguageModel:
+def load_model_from(folder: Path) -> Model:
     config = read_config(folder)
-    return LanguageModel.from_weights(config, from_hf_weights(config, _read_weights(folder)))
+    return model_class(config).from_weights(config, from_hf_weights(config, _read_weights(folder)))
 
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:

@@ -54,7 +54,11 @@ def to_hf_tokenizer(tokenizer: UnigramTokenizer) -> dict[str, Any]:
         "model": {
             "type": "Unigram",
             "unk_id": ids.unk,
-            "vocab": [*([text, 0.0] for text in LEADING_SPECIALS), *pieces, [MASK, 0.0]],
+            "vocab": [
+                *([text, 0.0] for text in LEADING_SPECIALS),
+                *pieces,
+                *[[MASK, 0.0]] * (ids.mask == tokenizer.size - 1),
+            ],
             "byte_fallback": False,
         },
     }
@@ -63,7 +67,7 @@ def to_hf_tokenizer(tokenizer: UnigramTokenizer) -> dict[str, Any]:
 def from_hf_tokenizer(theirs: dict[str, Any]) -> UnigramTokenizer:
     vocab = theirs["model"]["vocab"]
     unigram = isinstance(vocab, list) and not theirs["model"].get("byte_fallback")
-    if not unigram or tuple(piece for piece, _ in vocab[:4] + vocab[-1:]) != (*LEADING_SPECIALS, MASK):
+    if not unigram or tuple(piece for piece, _ in vocab[:4]) != LEADING_SPECIALS or MASK not in dict(vocab):
         raise UserError("This model's tokenizer is not a unigram vocabulary with XLM-R's special tokens.")
     if added := [token["content"] for token in theirs["added_tokens"] if token["id"] >= len(vocab)]:
         raise UserError(f"This model's tokenizer has added tokens, such as {added[0]}, which are not supported.")
@@ -72,8 +76,10 @@ def from_hf_tokenizer(theirs: dict[str, Any]) -> UnigramTokenizer:
     proto.pieces.add(piece=UNK, type=ModelProto.SentencePiece.UNKNOWN)
     for control in (BOS, EOS):
         proto.pieces.add(piece=control, type=ModelProto.SentencePiece.CONTROL)
-    for piece, score in vocab[4:-1]:
-        proto.pieces.add(piece=piece, score=score)
+    for piece, score in vocab[4 : -1 if vocab[-1][0] == MASK else None]:
+        proto.pieces.add(
+            piece=piece, **{"type": ModelProto.SentencePiece.CONTROL} if piece == MASK else {"score": score}
+        )
     normalizer = theirs["normalizer"] or {"normalizers": []}
     for part in normalizer.get("normalizers", [normalizer]):
         if part["type"] == "Precompiled":

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from xlm_models.config import EncoderConfig, Layout
 from xlm_models.errors import UserError
-from xlm_models.heads import LanguageModel
 from xlm_models.huggingface.config import XLM_R_IDS, first_position
+from xlm_models.tasks import model_class
 from xlm_models.tokenizers import SpecialIds
 
 _POSITIONS = "encoder.embeddings.positions"
@@ -61,8 +61,18 @@ _RENAMES: dict[Layout, list[tuple[str, str]]] = {
 }
 
 
-def _their_names(name: str, layout: Layout) -> list[str]:
-    for pattern, replacement in _RENAMES[layout]:
+def _task_renames(config: EncoderConfig) -> list[tuple[str, str]]:
+    if not config.task:
+        return []
+    if config.modern or config.task.kind == "tagging":
+        return [(r"^head\.out", "classifier")]
+    if config.layout == "xlm":
+        return [(r"^head\.out", "sequence_summary.summary")]
+    return [(r"^head\.out", "classifier.out_proj"), (r"^head", "classifier")]
+
+
+def _their_names(name: str, config: EncoderConfig) -> list[str]:
+    for pattern, replacement in _task_renames(config) + _RENAMES[config.layout]:
         name = re.sub(pattern, replacement, name)
     return [name.format(part) for part in ("query", "key", "value")] if "{" in name else [name]
 
@@ -74,14 +84,14 @@ def to_hf_weights(config: EncoderConfig, ours: dict[str, Tensor], ids: SpecialId
         ours = ours | {_POSITIONS: torch.cat([positions.new_zeros(first_position(ids.pad), config.width), positions])}
         theirs[_TOKEN_TYPES] = positions.new_zeros(1, config.width)
     for name, tensor in ours.items():
-        names = _their_names(name, config.layout)
+        names = _their_names(name, config)
         theirs |= zip(names, [part.clone() for part in tensor.chunk(3)] if len(names) > 1 else [tensor], strict=True)
     return theirs
 
 
 def from_hf_weights(config: EncoderConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     with torch.device("meta"):
-        wanted = {name: _their_names(name, config.layout) for name in LanguageModel(config).state_dict()}
+        wanted = {name: _their_names(name, config) for name in model_class(config)(config).state_dict()}
     if "pred_layer.proj.weight" in theirs:  # Of two tied weights, safetensors keeps either.
         theirs = {"transformer.embeddings.weight": theirs["pred_layer.proj.weight"]} | theirs
     if missing := [name for names in wanted.values() for name in names if name not in theirs]:

@@ -22,8 +22,10 @@ class SpecialIds:
     words: range  # The ids of ordinary pieces.
 
     @classmethod
-    def xlm_r(cls, vocab_size: int) -> "SpecialIds":
-        return cls(bos=0, pad=1, eos=2, unk=3, mask=vocab_size - 1, words=range(4, vocab_size - 1))
+    def xlm_r(cls, vocab_size: int, mask: int | None = None) -> "SpecialIds":
+        """The mask is last, unless pieces were added after it."""
+        last = mask in (None, vocab_size - 1)
+        return cls(bos=0, pad=1, eos=2, unk=3, mask=mask or vocab_size - 1, words=range(4, vocab_size - last))
 
     @classmethod
     def xlm(cls, vocab_size: int) -> "SpecialIds":
@@ -35,6 +37,7 @@ class Tokenizer(ABC):
     """Text never yields a control id, whatever it spells."""
 
     kind: Kind
+    pair_separators = 1
     size: int
     ids: SpecialIds
     files: dict[str, bytes]  # All that `load_tokenizer` needs.
@@ -64,6 +67,14 @@ class Tokenizer(ABC):
         stream = self.encode_stream(texts, threads=-1 if len(texts) > 256 else 1)
         ends = np.flatnonzero(stream == self.ids.eos) + 1
         return [[self.ids.bos, *row.tolist()] for row in np.split(stream, ends)[:-1]]
+
+    def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
+        """A stretch of a line by itself, with no special tokens."""
+        return self.encode_stream([text])[:-1].tolist()
+
+    def pair(self, first: Sequence[int], second: Sequence[int]) -> list[int]:
+        """Two texts' ids, with no special tokens, as one input for a task."""
+        return [self.ids.bos, *first, *[self.ids.eos] * self.pair_separators, *second, self.ids.eos]
 
     def encode_masked(self, text: str) -> list[int]:
         """Like `encode`, but <mask> in the text is the mask token."""

@@ -1,5 +1,6 @@
 """A SentencePiece unigram vocabulary under XLM-R's ids: <s> 0, <pad> 1, </s> 2, <unk> 3, piece + 1, <mask> last."""
 
+import functools
 import unicodedata
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ NFKC_FIRST = "nfkc_then_rules"
 def check_model(model: bytes) -> None:
     """Raises ValueError unless it is laid out as XLM-R's is."""
     proto, kind = ModelProto.FromString(model), ModelProto.SentencePiece
-    kinds = [piece.type for piece in proto.pieces]
+    kinds = [piece.type for piece in proto.pieces if piece.piece != MASK]
     unigram = proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM
     if not unigram or kinds[:3] != [kind.UNKNOWN, kind.CONTROL, kind.CONTROL] or set(kinds[3:]) != {kind.NORMAL}:
         raise ValueError("not a plain unigram model")
@@ -30,23 +31,42 @@ class UnigramTokenizer(Tokenizer):
     """`model` is a serialised SentencePiece model."""
 
     kind = "unigram"
+    pair_separators = 2
 
     def __init__(self, model: bytes) -> None:
         self.files = {FILE: model}
         self.proto = ModelProto.FromString(model)
         self.nfkc_first = self.proto.normalizer_spec.name == NFKC_FIRST
-        self.size = len(self.proto.pieces) + 2
-        self.ids = SpecialIds.xlm_r(self.size)
         self._processor = SentencePieceProcessor(model_proto=model)
+        inner_mask = (
+            self._processor.piece_to_id(MASK) if self._processor.is_control(self._processor.piece_to_id(MASK)) else 0
+        )
+        self.size = len(self.proto.pieces) + (1 if inner_mask else 2)
+        self.ids = SpecialIds.xlm_r(self.size, inner_mask + 1 if inner_mask else None)
+        self._renumbered = np.arange(1, self.size, dtype=np.int32)
+        self._renumbered[:3] = self.ids.unk, self.ids.bos, self.ids.eos
 
     def encode_stream(self, lines: Sequence[str], threads: int = 1) -> np.ndarray:
         if not lines:
             return np.empty(0, np.int32)
         texts = [unicodedata.normalize("NFKC", line) for line in lines] if self.nfkc_first else list(lines)
         own = np.concatenate(self._processor.encode_as_numpy(texts, add_eos=True, num_threads=threads))
-        renumbered = np.arange(1, self.size, dtype=np.int32)
-        renumbered[:3] = self.ids.unk, self.ids.bos, self.ids.eos
-        return renumbered[own]
+        return self._renumbered[own]
+
+    def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
+        processor = self._processor if opens_word else self._inside_words
+        return self._renumbered[
+            processor.encode(unicodedata.normalize("NFKC", text) if self.nfkc_first else text)
+        ].tolist()
+
+    def leaves_alone(self, text: str) -> bool:
+        return self._inside_words.normalize(text) == text
+
+    @functools.cached_property
+    def _inside_words(self) -> SentencePieceProcessor:
+        proto = ModelProto.FromString(self.files[FILE])
+        proto.normalizer_spec.add_dummy_prefix = False
+        return SentencePieceProcessor(model_proto=proto.SerializeToString())
 
     def piece(self, token: int) -> str:
         if token == self.ids.mask:

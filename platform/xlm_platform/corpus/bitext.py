@@ -16,7 +16,7 @@ _HOW_TO_NAME = (
 )
 
 
-def find_bitext(data: Data, known: Collection[str]) -> tuple[list[RawFile], list[str]]:
+def find_bitext(data: Data, known: Collection[str], testing: bool = False) -> tuple[list[RawFile], list[str]]:
     """The corpora to read, and the names of the files passed over. `known` codes settle names such as en-zh-Hans."""
     found: dict[str, RawFile] = {}
     passed_over = []
@@ -25,7 +25,7 @@ def find_bitext(data: Data, known: Collection[str]) -> tuple[list[RawFile], list
         beside = list_files(source.path.rpartition("/")[0], "data.parallel") if listed and listed[0].named else listed
         by_name = {uncompressed(file.location.path): file for file in beside}
         for file in listed:
-            usable = not for_testing(file) and not is_beside_the_corpus(file)
+            usable = (testing or not for_testing(file)) and not is_beside_the_corpus(file)
             if usable and (corpus := _recognise(file, source, by_name, {*known, *data.aliases})):
                 files, format_, (first, second) = corpus
                 if data.alias(first) == data.alias(second):

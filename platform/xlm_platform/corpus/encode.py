@@ -113,7 +113,8 @@ def finish(
     first, *second = (write_counts(cache, own) for own in sides)
     if second:
         return Pair((key[0], key[1]), tally, paths, [shard.rows for shard in shards], valid_path, (first, second[0]))
-    return Language(tally, train_lines, paths, [shard.tokens for shard in shards], valid_path, first)
+    text_path = cache.write("text", ".txt", "\n".join(lines).encode())
+    return Language(tally, train_lines, paths, [shard.tokens for shard in shards], valid_path, text_path, first)
 
 
 def _line_numbers(tokens: np.ndarray, ids: SpecialIds) -> np.ndarray:

@@ -54,11 +54,11 @@ def recognise(file: Listed, language: str | None) -> Reading | None:
     name = path.rpartition("/")[2]
     stem, _, suffix = name.rpartition(".")
     published = next((match["code"] for layout in _LAYOUT_PATTERNS if (match := layout.search(path))), None)
-    folder = next(filter(None, map(_as_code, reversed(file.folders))), None)
+    folder = next(filter(None, map(as_code, reversed(file.folders))), None)
     above = path.split("/")[-len(file.folders) - 2]  # The folder that the user wrote out.
 
     if re.fullmatch(r"wiki_\d+", name):
-        return Reading("wiki", language or folder, _as_code(above))
+        return Reading("wiki", language or folder, as_code(above))
     if (format_ := _FORMATS.get(suffix.lower())) is None:
         if file.named and _UNREAD.search(name):
             raise UserError(f"{file.location} is not plain text, JSON lines or Parquet. Save it as one of those.")
@@ -69,16 +69,16 @@ def recognise(file: Listed, language: str | None) -> Reading | None:
         return Reading(format_, language or published)
     stem = _ANY_SPLIT.sub("", stem).strip("-_.") or stem
     if format_ != "text":
-        return Reading(format_, None, _as_code(stem) or folder or _as_code(above))
-    if folder and _as_code(stem) not in (None, folder):
+        return Reading(format_, None, as_code(stem) or folder or as_code(above))
+    if folder and as_code(stem) not in (None, folder):
         raise UserError(
             f"{file.location} could be {stem} by its name or {folder} by its folder. In data.text, point at that "
             "folder itself if the name is the language, or write {path: FOLDER, language: CODE}."
         )
-    code = folder or (stem if _as_code(stem) or file.matched or not file.folders else None)
+    code = folder or (stem if as_code(stem) or file.matched or not file.folders else None)
     return Reading("text", code) if code else None
 
 
-def _as_code(name: str) -> str | None:
+def as_code(name: str) -> str | None:
     match = _CODE.fullmatch(name)
     return match["code"] if match and name not in _COMMON_WORDS else None

@@ -20,10 +20,11 @@ class Vocabulary:
     size: int
     kind: Kind = "unigram"
     files: tuple[str, ...] = ()
+    mask: int | None = None
 
     @property
     def ids(self) -> SpecialIds:
-        return SpecialIds.xlm(self.size) if self.kind == "bpe" else SpecialIds.xlm_r(self.size)
+        return SpecialIds.xlm(self.size) if self.kind == "bpe" else SpecialIds.xlm_r(self.size, self.mask)
 
     @property
     def dtype(self) -> np.dtype:
@@ -66,6 +67,7 @@ class Language:
     shards: list[str]
     shard_tokens: list[int]
     valid_path: str
+    valid_text_path: str
     counts_path: str  # How often each id occurs in the training part.
 
     @property

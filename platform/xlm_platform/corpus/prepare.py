@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from xlm_models.errors import UserError
-from xlm_models.tokenizers import Tokenizer
+from xlm_models.tokenizers import Tokenizer, load_tokenizer
+from xlm_models.tokenizers.adapt import trimmed
 from xlm_models.tokenizers.bpe import Code, parse_codes, require_packages
 from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.encode import TokenShard, encode_shard, finish
@@ -36,6 +37,12 @@ def prepare_corpus(
     """`given` is the vocabulary of vocab.from or model.from."""
     if vocab.kind == "bpe":
         require_packages()
+    if given and vocab.trim:  # What the text needs shows once it is encoded.
+        whole = prepare_corpus(found, data, Vocab(), cache, run, given)
+        paths = [own.counts_path for own in whole.languages.values()] + [
+            p for own in whole.pairs.values() for p in own.counts_paths
+        ]
+        given = trimmed(given, [read_counts(cache, given.size, path) for path in paths], vocab.size)
     codes = _read_codes(vocab.codes) if vocab.codes else None
     settings = [vocab.model_dump(exclude={"origin", "codes"}), codes, given and digest_of(given)]
     stamps = [
@@ -51,11 +58,20 @@ def prepare_corpus(
     if not (corpus := cache.get(Corpus, key)):
         held_out = _hold_out(cache, gathered, data, run)
         barred = barred_hashes(cache, held_out.values(), [own.valid for own in gathered.values() if own.valid])
-        if not (vocabulary := store_vocabulary(cache, given) if given else cache.get(Vocabulary, key)):
+        if not (
+            vocabulary := store_vocabulary(cache, given) if given and not vocab.extend else cache.get(Vocabulary, key)
+        ):
             samples = [draw_samples(cache, gathered, barred, vocab, run)]
-            work = Work("Learning the vocabulary")
+            work, files = (
+                Work("Learning the vocabulary"),
+                given.files if given else None,
+            )  # A tokenizer does not travel.
             [vocabulary] = run(
-                lambda drawn: store_vocabulary(cache, learn_tokenizer(drawn, vocab, codes)), samples, work
+                lambda drawn: store_vocabulary(
+                    cache, learn_tokenizer(drawn, vocab, codes, load_tokenizer(files) if files else None)
+                ),
+                samples,
+                work,
             )
             cache.put(key, vocabulary)
         corpus = cache.put(key, _encode(cache, gathered, held_out, barred, vocabulary, key_of(content), run))

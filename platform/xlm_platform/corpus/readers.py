@@ -29,7 +29,7 @@ def read_text(file: RawFile) -> Iterator[Block]:
 
 
 def read_jsonl(file: RawFile) -> Iterator[Block]:
-    return _blocks(file, _documents(file, _json_records(file.location), "line"))
+    return _blocks(file, _documents(file, json_records(file.location), "line"))
 
 
 def read_parquet(file: RawFile) -> Iterator[Block]:
@@ -39,7 +39,7 @@ def read_parquet(file: RawFile) -> Iterator[Block]:
 def read_wiki(file: RawFile) -> Iterator[Block]:
     """WikiExtractor's pages in either of its forms, without their titles."""
     first = next((line for _, line, _ in numbered_lines(file.location) if line.strip()), b"")
-    pages = _json_records(file.location) if first.startswith(b"{") else _doc_elements(file.location)
+    pages = json_records(file.location) if first.startswith(b"{") else _doc_elements(file.location)
 
     def documents() -> Iterator[Document]:
         for number, page, offset in pages:
@@ -60,7 +60,7 @@ READERS: dict[str, Callable[[RawFile], Iterator[Block]]] = {
 }
 
 
-def _json_records(location: Location) -> Iterator[tuple[int, Mapping[str, Any], int]]:
+def json_records(location: Location) -> Iterator[tuple[int, Mapping[str, Any], int]]:
     for number, line, offset in numbered_lines(location):
         if line.strip():
             try:

@@ -10,6 +10,7 @@ import xxhash
 
 from xlm_models.errors import UserError
 from xlm_models.tokenizers import Kind, Tokenizer
+from xlm_models.tokenizers.adapt import extended
 from xlm_models.tokenizers.alphabet import count_characters
 from xlm_models.tokenizers.bpe import Code
 from xlm_models.tokenizers.learn_bpe import learn_bpe
@@ -47,7 +48,9 @@ def sampling_rates(gathered: Mapping[Key, Gathered], settings: Vocab) -> dict[st
             sizes[code] += own.keep * own.text.size / len(key)
     shares = temperature_shares(lines, settings.alpha)
     mean_line = sum(shares[code] * sizes[code] / lines[code] for code in lines)
-    cap = settings.sample_bytes or max(LEAST_SAMPLE_BYTES, SAMPLE_BYTES_PER_PIECE * (settings.size or DEFAULT_SIZE))
+    cap = settings.sample_bytes or max(
+        LEAST_SAMPLE_BYTES, SAMPLE_BYTES_PER_PIECE * (settings.extend or settings.size or DEFAULT_SIZE)
+    )
     total = min(sum(lines.values()), cap / mean_line)
     return {code: shares[code] * total / lines[code] for code in lines}
 
@@ -95,9 +98,13 @@ def draw_samples(
     return dict(samples)
 
 
-def learn_tokenizer(samples: Mapping[str, Sample], settings: Vocab, codes: Sequence[Code] | None = None) -> Tokenizer:
+def learn_tokenizer(
+    samples: Mapping[str, Sample], settings: Vocab, codes: Sequence[Code] | None = None, given: Tokenizer | None = None
+) -> Tokenizer:
     lines = [line for sample in samples.values() for line in sample.lines]
     characters, size = {code: sample.characters for code, sample in samples.items()}, settings.size or DEFAULT_SIZE
+    if given and settings.extend:
+        return extended(given, lines, characters, settings.extend)
     tokenizer = (
         learn_bpe(lines, characters, size, codes) if settings.kind == "bpe" else learn_unigram(lines, characters, size)
     )
@@ -119,7 +126,9 @@ def store_vocabulary(cache: Cache, tokenizer: Tokenizer) -> Vocabulary:
     folder = f"vocabularies/{uuid.uuid4().hex}"
     for name, content in tokenizer.files.items():
         (cache.root / folder / name).write(content)
-    return cache.put(digest, Vocabulary(folder, digest, tokenizer.size, tokenizer.kind, tuple(tokenizer.files)))
+    return cache.put(
+        digest, Vocabulary(folder, digest, tokenizer.size, tokenizer.kind, tuple(tokenizer.files), tokenizer.ids.mask)
+    )
 
 
 def _sampled_sides(key: Key, gathered: Mapping[Key, Gathered]) -> list[str]:

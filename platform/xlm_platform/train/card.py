@@ -6,6 +6,7 @@ import re
 from xlm_models.config import EncoderConfig
 from xlm_models.tokenizers import Tokenizer
 from xlm_models.tokenizers.bpe import BpeTokenizer
+from xlm_platform.stream.plan import Plan
 from xlm_platform.train.checkpoint import Record
 
 _CARRIED = """
@@ -21,7 +22,7 @@ def model_card(config: EncoderConfig, tokenizer: Tokenizer, record: Record | Non
     languages = sorted(
         {
             match[0]
-            for code in (record.plan.codes if record else [])
+            for code in (record.plan.codes if record and record.plan else [])
             if (match := re.match(r"[a-z]{2,3}(?![a-z])", code))
         }
     )
@@ -29,27 +30,30 @@ def model_card(config: EncoderConfig, tokenizer: Tokenizer, record: Record | Non
         [
             "---",
             "library_name: transformers",
-            *([] if config.causal or config.languages else ["pipeline_tag: fill-mask"]),
+            *([] if config.causal or config.languages or config.task else ["pipeline_tag: fill-mask"]),
             *([f"language: {json.dumps(languages)}"] if languages else []),
             "---",
             "",
-            "# Multilingual language model",
+            f"# Multilingual model for {config.task.kind}" if config.task else "# Multilingual language model",
             "",
             f"The {config.layout} layout with {config.layers} layers of width {config.width}, a vocabulary of "
             f"{config.vocab_size:,} and {config.parameters:,} parameters. It takes up to {config.max_len} tokens.",
             _usage(config, tokenizer),
-            *(_training(record) if record else []),
+            *(_training(record, record.plan) if record and record.plan else []),
         ]
     )
 
 
 def _usage(config: EncoderConfig, tokenizer: Tokenizer) -> str:
     carried = isinstance(tokenizer, BpeTokenizer) and tokenizer.words.all_scripts
+    head = (
+        "MaskedLM" if not config.task else f"{'Token' if config.task.kind == 'tagging' else 'Sequence'}Classification"
+    )
     code = [
-        "from transformers import AutoModelForMaskedLM, AutoTokenizer",
+        f"from transformers import AutoModelFor{head}, AutoTokenizer",
         "",
         f'tokenizer = AutoTokenizer.from_pretrained("PATH_OR_HUB_NAME"{", trust_remote_code=True" * carried})',
-        'model = AutoModelForMaskedLM.from_pretrained("PATH_OR_HUB_NAME")',
+        f'model = AutoModelFor{head}.from_pretrained("PATH_OR_HUB_NAME")',
         'inputs = tokenizer("Habari ya asubuhi.", return_tensors="pt")',
     ]
     notes = _CARRIED if carried else _PLAIN if tokenizer.kind == "bpe" else _UNIGRAM
@@ -61,12 +65,12 @@ def _usage(config: EncoderConfig, tokenizer: Tokenizer) -> str:
     return "\n".join(["", "```python", *code, "logits = model(**inputs).logits", "```", notes])
 
 
-def _training(record: Record) -> list[str]:
-    tokens = record.plan.tokens_before(record.step)
+def _training(record: Record, plan: Plan) -> list[str]:
+    tokens = plan.tokens_before(record.step)
     lines = [
         "## Training",
         "",
-        f"Pretrained with xlm-platform for {record.step:,} steps of {' + '.join(record.plan.objectives).upper()}, on "
+        f"Pretrained with xlm-platform for {record.step:,} steps of {' + '.join(plan.objectives).upper()}, on "
         f"{sum(tokens.values()):,} tokens (data digest `{record.corpus_digest}`). It reflects what that text holds.",
         "Losses are in nats a target on held-out text. Masking takes 15% of the tokens, and corrupts them 80/10/10.",
         "",

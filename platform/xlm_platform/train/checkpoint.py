@@ -27,7 +27,7 @@ Loaded = TypeVar("Loaded")
 class Record:
     step: int
     config: EncoderConfig
-    plan: Plan
+    plan: Plan | None  # None after fine-tuning.
     corpus_digest: str
     valid: Scores  # Empty unless this step was validated.
     valid_loss: float | None  # The one that the run watches.
@@ -123,6 +123,10 @@ class Checkpoints:
             hashes[name] = xxhash.xxh3_128_hexdigest(content)
         (folder / RECORD).write_record(replace(record, files=hashes))
         return folder
+
+    def replace_with(self, record: Record, files: Iterable[tuple[str, bytes]]) -> None:
+        self.root.remove()
+        self.write(record, files)
 
     def best(self, step: int) -> Checkpoint | None:
         """The one with the lowest validation loss, up to `step`."""

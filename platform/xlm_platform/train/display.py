@@ -1,12 +1,13 @@
 """Show a run's progress: a live line on a terminal, plain lines elsewhere."""
 
+import statistics
 import time
 from collections.abc import Generator, Iterable
 from datetime import timedelta
 
 from xlm_platform.console import console, note, progress_bar
 from xlm_platform.stream.plan import Plan
-from xlm_platform.train.events import Event, Notice, Progress, Validated, mean_of
+from xlm_platform.train.events import Event, Measured, Notice, Progress, Validated, mean_of
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -36,6 +37,9 @@ def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
                             f"step {step:,}: {objective.upper()} validation loss {mean_of(own):.3f} "
                             f"(unigram {mean_of(own, 'unigram_loss'):.3f}), accuracy {mean_of(own, 'accuracy'):.1%}"
                         )
+                case Measured(_, measures):
+                    means = (f"{name} {statistics.fmean(own.values()):.3f}" for name, own in measures.items())
+                    note(f"{event.title}: {', '.join(means)}")
             yield event
 
 

@@ -51,9 +51,20 @@ class Validated:
 
 
 @dataclass(frozen=True)
+class Measured:
+    step: int
+    measures: dict[str, dict[str, float]]  # By measure and language.
+    before: bool = False  # Of model.from as it was, before its vocabulary changed.
+
+    @property
+    def title(self) -> str:
+        return "model.from" if self.before else f"step {self.step:,}"
+
+
+@dataclass(frozen=True)
 class Saved:
     step: int
     checkpoint: str
 
 
-Event = Notice | Progress | Validated | Saved
+Event = Notice | Progress | Validated | Measured | Saved

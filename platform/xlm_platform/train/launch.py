@@ -2,7 +2,7 @@
 
 import os
 import queue
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,8 @@ import psutil
 import ray
 
 from xlm_models.errors import UserError
+from xlm_platform.evaluate.quick import QuickMeasures
+from xlm_platform.job import Cluster
 from xlm_platform.runtime import Runtime
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.estimate import memory_bytes
@@ -17,18 +19,36 @@ from xlm_platform.train.events import Event
 from xlm_platform.train.resources import Workers, choose_workers
 from xlm_platform.train.run import Run
 
+Work = Callable[[Any, int, int], Iterator[Any]]  # From a device, a rank and their number, to events.
 
-def train_on_ray(run: Run, resume: Checkpoint | None, runtime: Runtime) -> Generator[Event, None, None]:
-    """The workers stop when this generator is closed."""
+
+def train_on_ray(
+    run: Run, resume: Checkpoint | None, quick: QuickMeasures, runtime: Runtime
+) -> Generator[Event, None, None]:
+    def work(device: Any, rank: int, ranks: int) -> Iterator[Event]:
+        from xlm_platform.stream.datasource import ray_batches  # Here, so that the driver never waits for them.
+        from xlm_platform.train import worker
+
+        return worker.work(run, resume, device, rank, ranks, ray_batches, quick)
+
+    return on_ray(
+        work, run.job.cluster, min(run.plan.batch_sizes), runtime, lambda ranks: memory_bytes(run, ranks, None)
+    )
+
+
+def on_ray(
+    work: Work, cluster: Cluster, rows: int, runtime: Runtime, memory: Callable[[int], int] = lambda _: 0
+) -> Generator[Any, None, None]:
+    """Rank 0's events. The workers stop when this generator is closed. `memory` is what each of so many needs."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    workers = choose_workers(run.job.cluster, nodes, min(run.plan.batch_sizes), can_grow=not runtime.embedded)
+    workers = choose_workers(cluster, nodes, rows, can_grow=not runtime.embedded)
     if runtime.embedded and not workers.gpu:
-        _check_memory(workers.count * memory_bytes(run, workers.count, None))
+        _check_memory(workers.count * memory(workers.count))
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     actor = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=4, label_selector=here)
     supervisor: Any = actor.remote(_identity(os.getpid()))
     try:
-        finished = supervisor.fit.remote(run, resume, workers, runtime.scratch)
+        finished = supervisor.fit.remote(work, workers, runtime.scratch)
         while (event := ray.get(supervisor.get.remote())) is not None:
             if isinstance(event, UserError):
                 raise event
@@ -66,11 +86,11 @@ class Supervisor:
         self.driver = driver if _identity(driver[0]) == driver else None  # Another container's is out of sight.
         self.events: queue.SimpleQueue[Event | UserError | None] = queue.SimpleQueue()
 
-    def fit(self, run: Run, resume: Checkpoint | None, workers: Workers, scratch: str) -> None:
+    def fit(self, work: Work, workers: Workers, scratch: str) -> None:
         try:
             from xlm_platform.train.ranks import fit  # Here, so that the driver never waits for these imports.
 
-            fit(run, resume, workers, scratch, ray.get_runtime_context().current_actor)
+            fit(work, workers, scratch, ray.get_runtime_context().current_actor)
         finally:
             self.put(None)
 

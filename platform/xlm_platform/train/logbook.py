@@ -4,16 +4,14 @@ MLflow's UI makes a section of each prefix. So a measure's languages share one (
 charts that most people want have `train/` and `valid/` to themselves.
 """
 
-import json
-import re
+import statistics
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from xlm_platform.corpus.summary import Prepared, plot
 from xlm_platform.corpus.temperature import normalised
-from xlm_platform.tracking import Tracker
-from xlm_platform.train.events import Event, Progress, Saved, Scores, Validated, mean_of
+from xlm_platform.tracking import Tracker, metric_name
+from xlm_platform.train.events import Event, Measured, Progress, Saved, Scores, Validated, mean_of
 from xlm_platform.train.recipe import initialisation
 from xlm_platform.train.run import Run
 
@@ -47,11 +45,8 @@ def parameters_of(run: Run) -> dict[str, Any]:
 
 
 def log_corpus(tracker: Tracker, prepared: Prepared) -> None:
-    def write(folder: Path) -> None:
-        (folder / "prepared.json").write_text(json.dumps(asdict(prepared), indent=1), encoding="utf-8")
-        plot(prepared, folder / "languages.png")
-
-    tracker.files("corpus", write)
+    tracker.json("corpus", "prepared.json", asdict(prepared))
+    tracker.files("corpus", lambda folder: plot(prepared, folder / "languages.png"))
 
 
 def log_event(tracker: Tracker, run: Run, event: Event) -> None:
@@ -63,21 +58,21 @@ def log_event(tracker: Tracker, run: Run, event: Event) -> None:
         case Validated(step, scores):
             shares = normalised(run.plan.tokens_before(step))
             tracker.metrics(step, validation_metrics(scores, shares))
+        case Measured(step, measures, before):
+            for name, own in measures.items():
+                title = f"{name}_before" if before else name
+                each = {f"{title}/{metric_name(code)}": value for code, value in own.items()}
+                tracker.metrics(step, each | {f"evaluate/{title}": statistics.fmean(own.values())})
         case Saved(step, checkpoint):
             tracker.checkpoint(checkpoint, step)
 
 
 def validation_metrics(scores: Scores, shares: dict[str, float]) -> dict[str, float]:
     """The main objective's measures go by their own names, and the others' have the objective in front."""
-    metrics = {f"valid_token_share/{_legal(name)}": share for name, share in shares.items()}
+    metrics = {f"valid_token_share/{metric_name(name)}": share for name, share in shares.items()}
     for index, (objective, own) in enumerate(scores.items()):
         for measure in ("loss", "accuracy", "unigram_loss"):
             title = f"{objective}_{measure}" if index else measure
             metrics[f"valid/{title}"] = mean_of(own, measure)
-            metrics |= {f"valid_{title}/{_legal(name)}": getattr(score, measure) for name, score in own.items()}
+            metrics |= {f"valid_{title}/{metric_name(name)}": getattr(score, measure) for name, score in own.items()}
     return metrics
-
-
-def _legal(code: str) -> str:
-    """MLflow refuses names such as sr@latin, which becomes sr.x40.latin. Distinct codes stay distinct."""
-    return re.sub(r"[^\w-]", lambda match: f".x{ord(match[0]):02x}.", code)

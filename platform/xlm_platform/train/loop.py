@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 from xlm_models.batch import Batch
 from xlm_models.errors import UserError
 from xlm_models.step import Step, StepResult
-from xlm_platform.stream.plan import Plan
 from xlm_platform.train.events import Event, Notice, Progress, Saved, Scores, Validated
 from xlm_platform.train.stopping import Watch
 
@@ -35,10 +35,21 @@ class Intervals:
     checkpoint: int
 
 
+class Course(Protocol):
+    """What the loop needs of a plan, be it for pretraining or for a task."""
+
+    @property
+    def seed(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+    def lr(self, step: int) -> float: ...
+    def batch_size(self, step: int) -> int: ...
+
+
 def train_loop(
     step: Step,
     batches: Iterable[Batch[Tensor]],
-    plan: Plan,
+    plan: Course,
     every: Intervals,
     validate: Callable[[], Scores],
     save: Callable[[int, Scores, float], str],
@@ -51,7 +62,7 @@ def train_loop(
     for number, batch in enumerate(batches, start):
         lr = plan.lr(number)
         result = step(batch, lr, dropout_seed(plan.seed, number, rank))
-        meter.add(result, plan.batch_size(number) * batch.tokens.shape[1], batch.objective)
+        meter.add(result, round(plan.batch_size(number) * _mean_length(batch)), batch.objective)
 
         done = number + 1
         last = done == plan.end
@@ -74,6 +85,13 @@ def train_loop(
         if watch.spent and not last:
             yield Notice(f"Stopping early: the validation loss has not improved in {watch.stale} rounds.")
             return
+
+
+def _mean_length(batch: Batch[Tensor]) -> float:
+    """Of what the model works on."""
+    return (
+        batch.real.sum().item() / len(batch.real) if batch.packed and batch.real is not None else batch.tokens.shape[1]
+    )
 
 
 def dropout_seed(seed: int, step: int, rank: int) -> int:

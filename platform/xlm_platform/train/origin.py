@@ -20,27 +20,36 @@ class Origin:
     config: EncoderConfig | None = None
     weights: str | None = None  # A run has become one of its checkpoints.
     seed: int | None = None  # If the weights come from a run: one that does not replay its batches.
+    final: bool = False  # Whether the tokenizer has been trimmed and extended already.
 
 
-def origin_of(job: Job) -> Origin:
-    """A run that has begun has all of this in its own checkpoints, so what it came from may be gone."""
+def origin_of(job: Job, anew: bool = False) -> Origin:
+    """A run that has begun has all this in its checkpoints, so what it came from may be gone. `anew` ignores it."""
     if not (name := job.model.origin or job.vocab.origin):
         return Origin(job)
-    own = Checkpoints.of(Location.of(job.storage) / job.name).chosen(lambda _: None, verify=False)
+    own = None if anew else Checkpoints.of(Location.of(job.storage) / job.name).chosen(lambda _: None, verify=False)
     if not job.model.origin:
-        return Origin(job, own.tokenizer() if own else _agreeing(job, find_vocabulary(name), "vocab.from"))
+        return (
+            Origin(job, own.tokenizer(), final=True)
+            if own
+            else Origin(job, _agreeing(job, find_vocabulary(name), "vocab.from"))
+        )
     found = own or find_model(name, weights=False)
     tokenizer, job = found.tokenizer(), _with_settings_of(job, found.config)
     if not own:
         _agreeing(job, tokenizer, "model.from")
-    if isinstance(found, Checkpoint):
+    if found.config.task:
+        raise UserError(
+            "model.from was fine-tuned for a task, and has no language-model head. Use the model before that."
+        )
+    if isinstance(found, Checkpoint) and found.record.plan:
         seed = (found.record.plan.seed * 1_000_003 + found.record.step + job.train.seed * 1_000_000_007) % (1 << 63)
-        return Origin(job, tokenizer, found.config, found.folder.name, seed)
+        return Origin(job, tokenizer, found.config, found.folder.name, seed, final=bool(own))
     return Origin(job, tokenizer, found.config, name)
 
 
 def _agreeing(job: Job, tokenizer: Tokenizer, key: str) -> Tokenizer:
-    theirs = {"size": tokenizer.size, "kind": tokenizer.kind}
+    theirs = {"kind": tokenizer.kind} | ({} if job.vocab.trim else {"size": tokenizer.size})
     _refuse_other(
         key, {f"vocab.{k}": (getattr(job.vocab, k), v) for k, v in theirs.items() if k in job.vocab.model_fields_set}
     )

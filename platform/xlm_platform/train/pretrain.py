@@ -14,10 +14,17 @@ from xlm_platform.tracking import Tracker, tracking_uri
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.display import shown
 from xlm_platform.train.estimate import estimate
-from xlm_platform.train.events import Score, Scores, main_scores
+from xlm_platform.train.events import Measured, Score, Scores, main_scores
 from xlm_platform.train.logbook import log_corpus, log_event, parameters_of
 from xlm_platform.train.run import Run, exclusively, run_folder, stored_run
 from xlm_platform.train.setup import Setup
+
+_MEASURES = "measures.json"
+
+
+@dataclass(frozen=True)
+class Measurements:
+    history: list[Measured]
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Trained:
     mlflow_run_id: str
     valid: dict[str, Score]  # Of the main objective, for the run's model.
     objectives: Scores  # The same for every objective.
+    measured: list[Measured]  # What the evaluate section asked for.
     model_step: int  # The last, or under early stopping the best.
     checkpoint: str
     best_checkpoint: str | None
@@ -48,6 +56,7 @@ def pretrain(job: Job) -> Trained:
             run.store(tracker.run_id)
             tracker.parameters(parameters_of(run))
             if not stored:
+                (run.folder / _MEASURES).remove()
                 log_corpus(tracker, summarise(run.cache, run.corpus, setup.found.passed_over))
             if not run.is_over(newest):
                 _train(run, newest, runtime, tracker)
@@ -66,6 +75,7 @@ def pretrain(job: Job) -> Trained:
         mlflow_run_id=tracker.run_id,
         valid=main_scores(model.record.valid),
         objectives=model.record.valid,
+        measured=_measured(run),
         model_step=model.record.step,
         checkpoint=last.folder.name,
         best_checkpoint=best.folder.name if best else None,
@@ -75,12 +85,21 @@ def pretrain(job: Job) -> Trained:
 def _train(run: Run, resume: Checkpoint | None, runtime: Runtime, tracker: Tracker) -> None:
     for warning in estimate(run).warnings:
         note(warning)
+    quick = run.quick_measures()
     runtime.start()
     from xlm_platform.train.launch import train_on_ray  # Ray reads its settings when it is imported.
 
-    with closing(train_on_ray(run, resume, runtime)) as events, closing(shown(events, run.plan)) as seen:
+    with closing(train_on_ray(run, resume, quick, runtime)) as events, closing(shown(events, run.plan)) as seen:
         for event in seen:
             log_event(tracker, run, event)
+            if isinstance(event, Measured):
+                earlier = [one for one in _measured(run) if (one.step, not one.before) < (event.step, not event.before)]
+                (run.folder / _MEASURES).write_record(Measurements([*earlier, event]))
+
+
+def _measured(run: Run) -> list[Measured]:
+    stored = (run.folder / _MEASURES).read_record(Measurements)
+    return stored.history if stored else []
 
 
 def _export(checkpoint: Checkpoint, folder: Path) -> None:

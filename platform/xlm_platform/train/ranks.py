@@ -2,7 +2,7 @@
 
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -16,11 +16,7 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from torch import distributed
 
 from xlm_models.errors import UserError
-from xlm_platform.stream.datasource import ray_batches
-from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.resources import Workers
-from xlm_platform.train.run import Run
-from xlm_platform.train.worker import work
 
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)  # The other ranks wait while rank 0 saves.
 _WORKER_VARIABLES = {
@@ -30,7 +26,9 @@ _WORKER_VARIABLES = {
 }
 
 
-def fit(run: Run, resume: Checkpoint | None, workers: Workers, scratch: str, supervisor: Any) -> None:
+def fit(
+    work: Callable[[torch.device, int, int], Iterator[Any]], workers: Workers, scratch: str, supervisor: Any
+) -> None:
     """Train to the end, and `put` rank 0's events and any rank's UserError to the supervisor."""
 
     def on_each_rank() -> None:
@@ -38,7 +36,7 @@ def fit(run: Run, resume: Checkpoint | None, workers: Workers, scratch: str, sup
         torch.set_num_threads(max(1, int(workers.cpus)))
         try:
             with _plain_words(workers.gpu), _process_group(rank, workers.count, device := get_device()):
-                for event in work(run, resume, device, rank, workers.count, ray_batches):
+                for event in work(device, rank, workers.count):
                     if rank == 0:
                         ray.get(supervisor.put.remote(event))
         except UserError as error:

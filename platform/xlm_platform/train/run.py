@@ -12,7 +12,8 @@ from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus
-from xlm_platform.job import Job
+from xlm_platform.evaluate.quick import QuickMeasures
+from xlm_platform.job import BaseJob, Job
 from xlm_platform.storage import Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
@@ -20,11 +21,12 @@ from xlm_platform.train import recipe
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.train.origin import Origin
 from xlm_platform.train.stopping import Watch
+from xlm_platform.train.stored_model import BEST
 
 RECORD = "run.json"
 
 # These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
-_FREE_SECTIONS = ("name", "storage", "cluster", "tracking")
+_FREE_SECTIONS = ("name", "storage", "cluster", "tracking", "evaluate")
 _FREE_KEYS = {
     "data.text",
     "data.valid",
@@ -102,6 +104,9 @@ class Run:
     def stream(self, rank: int = 0, ranks: int = 1) -> Stream:
         return Stream(self.cache, self.corpus, self.plan, rank, ranks, self.config.languages)
 
+    def quick_measures(self) -> QuickMeasures:
+        return QuickMeasures.of(self.job, self.cache, self.corpus, self.config.languages)
+
     def watch(self, resume: Checkpoint | None) -> Watch:
         best = resume and self.checkpoints.best(resume.record.step)
         loss = best.record.valid_loss if best else None
@@ -120,20 +125,20 @@ class Run:
         (self.folder / RECORD).write_record(self.record(mlflow_run_id))
 
 
-def run_folder(job: Job) -> Location:
+def run_folder(job: BaseJob) -> Location:
     return Location.of(job.storage) / job.name
 
 
 def stored_run(job: Job) -> RunRecord | None:
     """The run that this job would go on with. Until a run has a checkpoint, any job may take its name."""
     folder = run_folder(job)
+    if (folder / BEST).exists():
+        raise UserError(f"{folder} is a fine-tuning run. Use name=OTHER.")
     if not Checkpoints.of(folder).any():
         return None
     if (stored := (folder / RECORD).read_record(RunRecord)) is None:
         raise UserError(f"{folder} has checkpoints but no {RECORD}. Restore that file, or use another name.")
-    now = _fixed_settings(job)
-    if changed := [f"{key} (was {was}, now {now[key]})" for key, was in stored.settings.items() if now[key] != was]:
-        raise _refusal(job, changed)
+    refuse_changes(job, stored.settings, _fixed_settings(job))
     # A phase that no checkpoint has entered is not yet the past, so a mistaken train.steps can be taken back.
     reached = max((checkpoint.record.step for checkpoint in Checkpoints.of(folder).listed()), default=1)
     stored = replace(stored, plan=replace(stored.plan, phases=[p for p in stored.plan.phases if p.start < reached]))
@@ -143,6 +148,11 @@ def stored_run(job: Job) -> RunRecord | None:
             f"Set train.steps={stored.plan.end} or more to go on with it, or name=OTHER for a new run."
         )
     return stored
+
+
+def refuse_changes(job: BaseJob, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if changed := [f"{key} (was {was}, now {now[key]})" for key, was in before.items() if now[key] != was]:
+        raise _refusal(job, changed)
 
 
 @contextmanager
@@ -168,7 +178,7 @@ def _fixed_settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _refusal(job: Job, changes: list[str]) -> UserError:
+def _refusal(job: BaseJob, changes: list[str]) -> UserError:
     return UserError(
         f"{run_folder(job)} was started with other settings: {'; '.join(changes)}. "
         "Put them back to go on with it, or use name=OTHER for a new run."

@@ -6,7 +6,7 @@ from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.gather import Found, find, tell_passed_over
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.prepare import prepare_corpus
-from xlm_platform.job import Job
+from xlm_platform.job import Job, Vocab
 from xlm_platform.mapping import Map
 from xlm_platform.storage import Location
 from xlm_platform.train.origin import Origin, origin_of
@@ -18,11 +18,11 @@ class Setup:
     origin: Origin
 
     @classmethod
-    def of(cls, job: Job) -> "Setup":
+    def of(cls, job: Job, anew: bool = False) -> "Setup":
         """Refuses what it can before anything is written or started."""
         found = find(job.data, Location.of(job.storage).name)
         tell_passed_over(found.passed_over)
-        return cls(found, origin_of(job))
+        return cls(found, origin_of(job, anew))
 
     @property
     def job(self) -> Job:
@@ -33,4 +33,5 @@ class Setup:
         return Cache.under(Location.of(self.job.storage))
 
     def corpus(self, run: Map) -> Corpus:
-        return prepare_corpus(self.found, self.job.data, self.job.vocab, self.cache, run, self.origin.tokenizer)
+        vocab = Vocab() if self.origin.final else self.job.vocab
+        return prepare_corpus(self.found, self.job.data, vocab, self.cache, run, self.origin.tokenizer)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from xlm_models.carry import carry_over
 from xlm_models.heads import LanguageModel
+from xlm_models.tokenizers.adapt import token_sources
 from xlm_models.unigram import start_at_languages, start_at_unigram, unigram_p
 from xlm_platform.corpus.manifest import read_counts
 from xlm_platform.train.checkpoint import OPTIMIZER, Checkpoint
@@ -38,8 +39,10 @@ def inherited(run: Run, name: str) -> tuple[LanguageModel, dict[str, Tensor]]:
     state = read_tensors(found, OPTIMIZER) if isinstance(found, Checkpoint) else {}
     if any(key.endswith("/momentum") for key in state) != (run.optimizer.muon_momentum is not None):
         state = {}
+    old, new = found.tokenizer(), run.corpus.vocabulary.tokenizer(run.cache)
+    sources = None if old.files == new.files else token_sources(old, new)
     weights, state = (
-        carry_over(tensors, found.config, run.config) for tensors in (read_weights(found).state_dict(), state)
+        carry_over(own, found.config, run.config, sources) for own in (read_weights(found).state_dict(), state)
     )
     if run.config.languages and not found.config.languages:
         weights["encoder.embeddings.languages"] = torch.zeros(len(run.config.languages), run.config.width)

@@ -13,11 +13,14 @@ from xlm_models.huggingface.config import CONFIG, read_config
 from xlm_models.huggingface.tokenizer import TOKENIZER_FILES, read_tokenizer
 from xlm_models.tokenizers import Tokenizer, bpe, load_tokenizer, unigram
 from xlm_models.tokenizers.learn_bpe import needs_all_scripts
-from xlm_platform.console import note
+from xlm_platform.console import console, note
+from xlm_platform.corpus.cache import key_of
 from xlm_platform.corpus.formats import read_lines
 from xlm_platform.jobfile import is_hub_name
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
+
+BEST = "best.json"
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,19 @@ class Exported:
         return read_tokenizer(self.folder)
 
 
+@dataclass(frozen=True)
+class Best:
+    """In a fine-tuning run: the trial that was best on dev."""
+
+    trial: str
+
+
 def find_model(model: str | Path | Location, weights: bool = True) -> Checkpoint | Exported:
     """From a run, a checkpoint, an exported folder or a hub name. `weights` are fetched and checked if asked."""
     location, name = model if isinstance(model, Location) else Location.of(model), str(model)
     if location.is_folder():
+        if best := (location / BEST).read_record(Best):
+            location /= best.trial
         if found := Checkpoint.open(location) or Checkpoints.of(location).chosen(note, verify=weights):
             return found
         if location.is_local and (location / CONFIG).exists():
@@ -48,6 +60,21 @@ def find_model(model: str | Path | Location, weights: bool = True) -> Checkpoint
     if not is_hub_name(name, Path.cwd()):
         raise UserError(f"There is no folder {location}. Give a run, a checkpoint, an exported folder or a hub name.")
     return Exported(_download(name, weights))
+
+
+def identity_of(name: str) -> str:
+    """What changes when the model does: its checkpoint's hashes, its files' sizes and dates, or its hub revision."""
+    found = find_model(name, weights=False)
+    if isinstance(found, Checkpoint):
+        return key_of(found.record.files)
+    if is_hub_name(name, Path.cwd()):
+        return f"{name}@{found.folder.name}"
+    return key_of(
+        [
+            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+            for path in sorted(found.folder.glob("*.safetensors"))
+        ]
+    )
 
 
 def find_vocabulary(name: str) -> Tokenizer:
@@ -81,7 +108,10 @@ def _sentencepiece(file: Location) -> Tokenizer:
 
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    if not console.is_terminal:
+        disable_progress_bars()
     try:
         return Path(
             snapshot_download(name, allow_patterns=[CONFIG, *TOKENIZER_FILES, *["model*.safetensors*"] * weights])

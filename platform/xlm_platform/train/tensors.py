@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from safetensors.torch import load, save
 from torch import Tensor
 
-from xlm_models.heads import LanguageModel
+from xlm_models.heads import Model
+from xlm_models.tasks import model_class
 from xlm_platform.train.checkpoint import MODEL, Checkpoint
 
 _FILE_BYTES = 1 << 29  # A file passes through memory whole, so a large model gets many.
@@ -29,5 +30,5 @@ def read_tensors(checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:
     return {name: tensor.clone() for content in checkpoint.read_all(prefix) for name, tensor in load(content).items()}
 
 
-def read_model(checkpoint: Checkpoint) -> LanguageModel:
-    return LanguageModel.from_weights(checkpoint.record.config, read_tensors(checkpoint, MODEL))
+def read_model(checkpoint: Checkpoint) -> Model:
+    return model_class(checkpoint.config).from_weights(checkpoint.record.config, read_tensors(checkpoint, MODEL))

@@ -9,7 +9,7 @@ import xxhash
 
 from xlm_models import hardware
 from xlm_models.batch import IGNORED, Batch
-from xlm_models.heads import LanguageModel
+from xlm_models.heads import LanguageModel, Model
 from xlm_models.objectives import Pairs, make_batch
 from xlm_models.step import as_tensor, sum_over_ranks
 from xlm_models.unigram import unigram_p
@@ -72,8 +72,9 @@ class Validation:
             self.groups.append((torch.tensor(owners[own]), replace(batches[0], **joined).rows(own).map(as_tensor)))
 
     @torch.no_grad()
-    def __call__(self, model: LanguageModel, micro_batch: int, precision: hardware.Precision) -> Scores:
+    def __call__(self, model: Model, micro_batch: int, precision: hardware.Precision) -> Scores:
         """A language or pair with no held-out target has no score."""
+        assert isinstance(model, LanguageModel)
         device = model.eval().device
         sums = torch.zeros(len(self.names), 2, dtype=torch.float64, device=device)
         with torch.compiler.set_stance("force_eager"), hardware.autocast(device, precision):

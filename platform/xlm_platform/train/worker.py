@@ -12,12 +12,15 @@ from torch import Tensor
 
 from xlm_models.batch import Batch
 from xlm_models.hardware import Execution
-from xlm_models.heads import LanguageModel
+from xlm_models.heads import Model
+from xlm_models.inference import Pretrained
 from xlm_models.step import Step, as_tensor
+from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.stream.batches import Stream
 from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Record
-from xlm_platform.train.events import Event, Notice, Scores
+from xlm_platform.train.events import Event, Measured, Notice, Scores, Validated
 from xlm_platform.train.loop import Intervals, train_loop
+from xlm_platform.train.pretrained import load_model
 from xlm_platform.train.run import Run
 from xlm_platform.train.start import inherited, new_model
 from xlm_platform.train.tensors import read_model, read_tensors, tensor_files
@@ -33,6 +36,7 @@ def work(
     rank: int = 0,
     ranks: int = 1,
     source: Callable[[Stream, int], Iterator[Batch[np.ndarray]]] = Stream.batches,
+    quick: QuickMeasures | None = None,
 ) -> Iterator[Event]:
     settings, plan, checkpoints = run.job.train, run.plan, run.checkpoints
     start, stream, watch = resume.record.step if resume else 0, run.stream(rank, ranks), run.watch(resume)
@@ -59,7 +63,28 @@ def work(
 
         every = Intervals(settings.log_every, settings.valid_every, settings.checkpoint_every)
         validate = partial(Validation(stream, settings.valid_tokens), step.model, step.micro_batch, step.precision)
-        yield from train_loop(step, batches, plan, every, validate, save, watch, start, rank)
+        events = train_loop(step, batches, plan, every, validate, save, watch, start, rank)
+        yield from _with_measures(events, run, step, quick, start) if quick and rank == 0 else events
+
+
+def _with_measures(events: Iterator[Event], run: Run, step: Step, quick: QuickMeasures, start: int) -> Iterator[Event]:
+    """The loop's clock stands still while it waits at a validation."""
+    tokenizer, every = run.corpus.vocabulary.tokenizer(run.cache), run.job.evaluate.every or 1
+
+    def measured(done: int) -> Measured:
+        with torch.compiler.set_stance("force_eager"):
+            measures = quick(Pretrained(step.model, tokenizer))
+        step.model.train()
+        return Measured(done, measures)
+
+    if run.weights and not start:
+        if run.job.vocab.trim or run.job.vocab.extend:
+            yield Measured(0, quick(load_model(run.weights, step.model.device)), before=True)
+        yield measured(0)
+    for event in events:
+        yield event
+        if isinstance(event, Validated) and (event.step % every == 0 or event.step == run.plan.end):
+            yield measured(event.step)
 
 
 def _first_state(run: Run, resume: Checkpoint | None, device: torch.device, ranks: int) -> tuple[Step, str]:
@@ -79,7 +104,7 @@ def _first_state(run: Run, resume: Checkpoint | None, device: torch.device, rank
     return step, doing
 
 
-def make_step(run: Run, model: LanguageModel, ranks: int = 1) -> Step:
+def make_step(run: Run, model: Model, ranks: int = 1) -> Step:
     train, plan = run.job.train, run.plan
     execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
     return Step(

@@ -1,0 +1,17 @@
+# Teach a published model a new language: xlm train job.yaml
+# `xlm adapt job.yaml DIR` only changes the vocabulary, and exports the result untrained.
+name: adapted
+model:
+  from: FacebookAI/xlm-roberta-base
+data:
+  text: corpus          # add some text of every language that the model should keep
+vocab:
+  trim: true            # drop the pieces that this text does not use
+  extend: 1000          # add pieces learned from it
+train:
+  steps: 2000
+  batch_size: 32
+  seq_len: 128
+  valid_every: 200
+  checkpoint_every: 200
+# evaluate: {retrieval: tatoeba}  # bits per byte are measured anyway, from step 0

@@ -1,0 +1,88 @@
+"""`xlm evaluate` and `xlm adapt`: load models, and score them side by side."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xlm_models.errors import UserError
+from xlm_models.inference import Pretrained
+from xlm_platform.evaluate.aligned import load_aligned
+from xlm_platform.evaluate.losses import SPANS, text_losses
+from xlm_platform.evaluate.quick import Measures
+from xlm_platform.evaluate.task_data import load_dataset
+from xlm_platform.evaluate.texts import load_texts
+from xlm_platform.evaluate.transfer import Results, probe, retrieval, usual_layer
+from xlm_platform.task_job import TaskData
+from xlm_platform.train.pretrained import check_target, load_any, load_model, write_export
+from xlm_platform.train.run import Run
+from xlm_platform.train.start import inherited
+
+
+@dataclass(frozen=True)
+class Scored:
+    layer: int | None
+    languages: Results
+    mean: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Evaluation(Scored):
+    baselines: dict[str, Scored]
+
+
+@dataclass(frozen=True)
+class Adapted:
+    folder: str
+    vocab_size: tuple[int, int]  # Each of these before and after.
+    parameters: tuple[int, int]
+    measures: tuple[Measures, Measures]
+
+
+def evaluate(
+    models: Sequence[str],
+    measure: str,
+    path: str,
+    layer: int | None,
+    languages: Sequence[str] | None,
+    lang: str | None,
+    most: int | None,
+) -> Evaluation:
+    """The first model is the user's, and the others are baselines."""
+    score: Callable[[Pretrained, int], Results]
+    if measure == "retrieval":
+        aligned = load_aligned(path, languages, most)
+        score = lambda model, depth: retrieval(model, aligned, depth)  # noqa: E731
+    elif measure == "probe":
+        dataset = load_dataset(
+            TaskData.model_validate(
+                {"data": path, "languages": languages, "source": lang, "max_train": most, "max_test": most}
+            )
+        )
+        score = lambda model, depth: probe(model, dataset, depth)  # noqa: E731
+    elif measure == "loss":
+        texts = load_texts(path, languages, lang)
+        score = lambda model, _: text_losses(model, texts, most or SPANS)  # noqa: E731
+    else:
+        raise UserError(f"There is no measure {measure!r}. Choose retrieval, probe or loss.")
+
+    def scored(name: str) -> Scored:
+        model = load_any(name)
+        results = score(model, depth := usual_layer(model) if layer is None else layer)
+        names = dict.fromkeys(name for own in results.values() for name in own)
+        mean = {name: statistics.fmean(own[name] for own in results.values() if name in own) for name in names}
+        return Scored(None if measure == "loss" else depth, results, mean)
+
+    return Evaluation(**vars(scored(models[0])), baselines={name: scored(name) for name in models[1:]})
+
+
+def adapt(run: Run, folder: Path, overwrite: bool) -> Adapted:
+    assert run.weights is not None
+    check_target(folder, overwrite)
+    quick, before = run.quick_measures(), load_model(run.weights)
+    after = Pretrained(
+        inherited(run, run.weights)[0].to(before.model.device), run.corpus.vocabulary.tokenizer(run.cache)
+    )
+    old, new, measures = before.model.config, after.model.config, (quick(before), quick(after))
+    write_export(after.model.cpu(), after.tokenizer, None, folder)
+    return Adapted(str(folder), (old.vocab_size, new.vocab_size), (old.parameters, new.parameters), measures)

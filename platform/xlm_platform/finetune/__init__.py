@@ -1,0 +1,1 @@
+"""Train on a task in some languages, and score each."""

@@ -1,0 +1,105 @@
+"""The fine-tunings that a job asks for, and the table that they add up to."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xlm_platform.evaluate.codes import matching
+from xlm_platform.evaluate.task_data import Dataset
+from xlm_platform.task_job import FinetuneJob
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One model, trained once."""
+
+    name: str  # Its folder in the run.
+    model: str
+    seed: int
+    train: list[str]
+    test: list[str]
+
+
+@dataclass(frozen=True)
+class Started:
+    trial: Trial
+    steps: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trial: Trial
+    step: int  # The best on dev.
+    dev: float
+    languages: dict[str, dict[str, float]]
+    only_answers: dict[str, str]  # In the languages where it gave one label to everything.
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Table:
+    """Means over seeds. A spread is the standard deviation over seeds of the main metric, and None for one seed."""
+
+    languages: dict[str, dict[str, float | None]]  # Each metric, `spread`, and the `gap` to the source language.
+    mean: float
+    spread: float | None
+    gap: float | None  # The source language's score less the mean of the others'.
+    seeds: list[dict[str, float]]
+    warnings: list[str]
+
+
+def trials_of(job: FinetuneJob, dataset: Dataset) -> list[Trial]:
+    groups = [("", list(dataset.train), list(dataset.test))]
+    if job.task.protocol == "translate-train":
+        groups = [
+            (f"-{index}", [code], [c for c in dataset.test if matching(c, dataset.train) == code])
+            for index, code in enumerate(dataset.train)
+        ]
+    return [
+        Trial(f"{f'baseline{number}-' if number else ''}seed{seed}{suffix}", model, seed, train, test)
+        for number, model in enumerate([job.model.origin, *(job.model.baselines or ())])
+        for seed in range(job.train.seed, job.train.seed + job.train.seeds)
+        for suffix, train, test in groups
+        if test
+    ]
+
+
+def table_of(outcomes: Sequence[Outcome], dataset: Dataset) -> Table:
+    by_seed: dict[int, dict[str, dict[str, float]]] = defaultdict(dict)
+    for outcome in outcomes:
+        by_seed[outcome.trial.seed] |= outcome.languages
+    runs, metric = list(by_seed.values()), dataset.metric
+    seeds = [{code: run[code][metric] for code in dataset.test} for run in runs]
+    means = {code: statistics.fmean(seed[code] for seed in seeds) for code in dataset.test}
+    source = matching(dataset.source, means)
+    languages: dict[str, dict[str, float | None]] = {
+        code: {
+            **{name: statistics.fmean(run[code][name] for run in runs) for name in runs[0][code]},
+            "spread": _spread([seed[code] for seed in seeds]),
+            "gap": means[source] - means[code] if source else None,
+        }
+        for code in means
+    }
+    others = [mean for code, mean in means.items() if code != source]
+    return Table(
+        languages,
+        statistics.fmean(means.values()),
+        _spread([statistics.fmean(seed.values()) for seed in seeds]),
+        means[source] - statistics.fmean(others) if source and others else None,
+        seeds,
+        [_collapse(outcome) for outcome in outcomes if outcome.only_answers],
+    )
+
+
+def _spread(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) if len(values) > 1 else None
+
+
+def _collapse(outcome: Outcome) -> str:
+    answers = outcome.only_answers
+    where = "" if len(answers) == len(outcome.languages) else f" in {', '.join(answers)}"
+    return (
+        f"{outcome.trial.name} collapsed to one class: it answers {' or '.join(sorted(set(answers.values())))} to "
+        f"everything{where}, so that score means nothing. Lower train.lr, or train for longer."
+    )

@@ -1,0 +1,181 @@
+"""Fine-tuning without Ray, against transformers' classes for the same tasks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from tests.corpus.helpers import write_files
+from tests.evaluate.helpers import topic_rows, topic_task
+from tests.models.helpers import LAYOUTS, on_ranks, random_model, small_config
+from xlm_models.batch import IGNORED
+from xlm_models.config import Task
+from xlm_models.huggingface.folder import load_folder, save_folder
+from xlm_models.huggingface.weights import to_hf_weights
+from xlm_models.step import as_tensor
+from xlm_models.tasks import TaskModel
+from xlm_platform import api
+from xlm_platform.evaluate.task_data import load_dataset
+from xlm_platform.evaluate.task_formats import Example
+from xlm_platform.finetune import worker
+from xlm_platform.finetune.results import Outcome, table_of, trials_of
+from xlm_platform.finetune.rows import batch_of, task_rows
+from xlm_platform.jobfile import load
+from xlm_platform.task_job import FinetuneJob
+from xlm_platform.train.events import Progress, Validated
+
+TEXTS = [("Enter a valid date.", "It is required"), ("a", "This field " * 30), ("One two three " * 9, "four five " * 9)]
+EXAMPLES = {
+    Task("classification", ("a", "b", "c")): [
+        Example(texts, (label,)) for texts, label in zip(TEXTS, "cab", strict=True)
+    ],
+    Task("regression", ("score",)): [
+        Example(texts[:1], (label,)) for texts, label in zip(TEXTS, ["0.5", "3", "-1"], strict=True)
+    ],
+    Task("tagging", ("X", "Y")): [Example(("Enter", "unbelievable", "."), ("X", "Y", "X")), Example(("a",), ("Y",))],
+}
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "xlm"])
+@pytest.mark.parametrize("task", EXAMPLES, ids=lambda task: task.kind)
+def test_the_export_predicts_and_learns_the_same_in_transformers(tokenizer, tmp_path, layout, task):
+    model = TaskModel.on(random_model(replace(small_config(layout), vocab_size=tokenizer.size)), task, 0)
+    save_folder(model, tokenizer, tmp_path)
+    tagging, examples = task.kind == "tagging", EXAMPLES[task]
+    auto = transformers.AutoModelForTokenClassification if tagging else transformers.AutoModelForSequenceClassification
+    theirs, report = auto.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert (type(theirs).__name__, tuple(theirs.config.id2label.values())) == (
+        theirs.config.architectures[0],
+        task.labels,
+    )
+    assert load_folder(tmp_path)[0].config == model.config
+
+    texts = (
+        [[list(one.texts) for one in examples]]
+        if tagging
+        else map(list, zip(*(one.texts for one in examples), strict=True))
+    )
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path)(
+        *texts, is_split_into_words=tagging, padding=True, truncation=True, return_tensors="pt"
+    )
+    batch = batch_of(task_rows(examples, "eng_Latn", task, tokenizer, model.config, 512), 1).map(as_tensor)
+    assert torch.equal(batch.tokens, inputs["input_ids"])
+    labels = batch.labels[:, 0]
+    if tagging:
+        assert [inputs.word_to_tokens(0, word).start for word in range(3)] == batch.positions[0].tolist()
+        labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
+    expected = theirs(**inputs, labels=labels, **{"langs": torch.ones_like(batch.tokens)} if layout == "xlm" else {})
+    logits = expected.logits.take_along_dim(batch.positions[..., None], 1) if tagging else expected.logits[:, None]
+    assert_close(model.logits(batch), logits, atol=1e-5, rtol=1e-4)
+    model(batch, 1 / (batch.labels != IGNORED).sum()).backward()
+    expected.loss.backward()
+    gradients = to_hf_weights(model.config, {name: p.grad for name, p in model.named_parameters()})
+    gradients.pop("roberta.embeddings.token_type_embeddings.weight", None)
+    assert_close(gradients, {name: theirs.get_parameter(name).grad for name in gradients}, atol=1e-5, rtol=1e-3)
+
+
+def test_every_word_gets_one_prediction(tokenizer):
+    words = (".", "\u200b", "xq" * 200, *["word"] * 40)
+    rows = task_rows([Example(words, ("X",) * 43)], "en", Task("tagging", ("X",)), tokenizer, small_config(), 16)
+    assert sum(len(row.positions) for row in rows) == 43
+    assert max(len(row.tokens) for row in rows) == 16
+    assert all(len(set(row.positions)) == len(row.labels) and max(row.positions) < len(row.tokens) - 1 for row in rows)
+
+
+def job_for(folder, model, *overrides):
+    train = {"epochs": 6, "batch_size": 8, "lr": 3e-3, "log_every": 1}
+    return load(
+        FinetuneJob,
+        {"storage": str(folder), "model": {"from": model}, "task": {"data": str(folder / "task")}, "train": train},
+        overrides,
+    )
+
+
+def tuned(job, rank=0, ranks=1):
+    dataset = load_dataset(job.task)
+    events = list(worker.work(job, dataset, trials_of(job, dataset), torch.device("cpu"), rank, ranks))
+    return events, [event for event in events if isinstance(event, Outcome)], dataset
+
+
+@pytest.mark.parametrize("recipe", ["xlm-r", "xlm", "modern"])
+def test_a_task_is_learned_and_the_stored_model_is_the_one_that_was_scored(pretrained, tmp_path, recipe):
+    topic_task(tmp_path / "task")
+    events, [outcome], _ = tuned(job_for(tmp_path, pretrained(recipe)))
+    dev = {event.step: event.scores["dev"] for event in events if isinstance(event, Validated)}
+    assert all(list(scores) == ["eng_Latn"] for scores in dev.values())
+    assert outcome.step == max(dev, key=lambda step: dev[step]["eng_Latn"].accuracy)
+    assert outcome.languages["eng_Latn"]["accuracy"] > 0.8
+
+    folder = api.export(tmp_path / "run" / "seed0", tmp_path / "hf")
+    theirs, (texts, labels) = (
+        transformers.AutoModelForSequenceClassification.from_pretrained(folder),
+        zip(*topic_rows(21, 2), strict=True),
+    )
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(
+        list(texts), padding=True, truncation=True, return_tensors="pt"
+    )
+    languages = {"langs": torch.zeros_like(inputs["input_ids"])} if recipe == "xlm" else {}
+    guessed = [theirs.config.id2label[index] for index in theirs(**inputs, **languages).logits.argmax(1).tolist()]
+    assert sum(map(str.__eq__, guessed, labels)) / 21 == outcome.languages["eng_Latn"]["accuracy"]
+
+
+def losses_on(rank, ranks, job):
+    events, [outcome], _ = tuned(job, rank, ranks)
+    return [event.loss for event in events if isinstance(event, Progress)] + [outcome.languages["swh_Latn"]["accuracy"]]
+
+
+def test_neither_workers_nor_leaving_out_unused_rows_change_the_training(pretrained, tmp_path, monkeypatch):
+    topic_task(tmp_path / "task")
+    job = job_for(tmp_path, pretrained("modern"), "train.epochs=2")
+    expected, weights = losses_on(0, 1, job), api.load_model(tmp_path / "run" / "seed0").model.state_dict()
+    assert on_ranks(losses_on, 2, tmp_path, job) == [pytest.approx(expected, abs=1e-4)] * 2
+    monkeypatch.setattr(worker.UsedRows, "__init__", lambda self, *_: setattr(self, "new_ids", None))
+    assert losses_on(0, 1, job) == pytest.approx(expected, abs=1e-5)
+    assert_close(api.load_model(tmp_path / "run" / "seed0").model.state_dict(), weights, atol=1e-5, rtol=0)
+
+
+def test_protocols_seeds_and_a_baseline_of_another_kind(pretrained, bert, tmp_path):
+    topic_task(tmp_path / "task")
+    settings = ["task.protocol=translate-train", "train.seeds=2", f"model.baselines={bert}"]
+    _, outcomes, dataset = tuned(job_for(tmp_path, pretrained("modern"), *settings, "train.epochs=12"))
+    assert [(o.trial.seed, o.trial.train, list(o.languages)) for o in outcomes] == 2 * [
+        (seed, [code], [code]) for seed in (0, 1) for code in dataset.test
+    ]
+    assert table_of(outcomes[4:], dataset).mean > 0.6
+    _, [outcome], _ = tuned(
+        job_for(tmp_path, pretrained("modern"), "task.protocol=translate-train-all", "train.steps=1")
+    )
+    assert outcome.trial.train == list(outcome.languages) == ["eng_Latn", "swh_Latn"]
+
+    scores = [("eng_Latn", 0.9), ("swh_Latn", 0.5), ("eng_Latn", 0.7), ("swh_Latn", 0.5)]
+    table = table_of(
+        [replace(o, languages={code: {"accuracy": x}}) for o, (code, x) in zip(outcomes, scores, strict=False)], dataset
+    )
+    assert (table.mean, table.gap, table.spread) == pytest.approx((0.65, 0.3, 0.1 / 2**0.5))
+    assert table.languages["swh_Latn"] == pytest.approx({"accuracy": 0.5, "spread": 0, "gap": 0.3})
+
+
+def test_a_collapse_is_said_plainly(pretrained, tmp_path):
+    write_files(tmp_path / "task", {"train.tsv": ["a\tx"] * 30 + ["a\ty"] * 2, "test.tsv": ["a\tx", "a\ty"]})
+    _, outcomes, dataset = tuned(job_for(tmp_path, pretrained("xlm-r")))
+    assert "collapsed to one class: it answers x to everything" in table_of(outcomes, dataset).warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["tagging", "regression"])
+def test_tagging_and_regression_are_learned(pretrained, tmp_path, kind):
+    def lines(count, seed):
+        if kind == "regression":
+            return ["sentence\tscore", *(f"{text}\t{len(label) - 4}" for text, label in topic_rows(count, seed))]
+        return [
+            line
+            for text, label in topic_rows(count, seed)
+            for line in [*(f"{word} B-{label}" for word in text.split()), ". O", ""]
+        ]
+
+    write_files(tmp_path / "task", {"train.txt": lines(60, 0), "test.txt": lines(20, 1)})
+    _, [outcome], dataset = tuned(job_for(tmp_path, pretrained("modern")))
+    assert dataset.metric == ("pearson" if kind == "regression" else "entity_f1")
+    assert outcome.languages["en"][dataset.metric] > 0.8

@@ -1,0 +1,180 @@
+"""Retrieval, the probe, and bits per byte."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+from tests.corpus.helpers import write_files
+from tests.evaluate.helpers import topic_task
+from tests.train.helpers import finished, launch
+from xlm_models.config import EncoderConfig
+from xlm_models.errors import UserError
+from xlm_models.heads import LanguageModel
+from xlm_models.inference import Pretrained
+from xlm_models.tokenizers.unigram import UnigramTokenizer
+from xlm_platform import api
+from xlm_platform.evaluate import losses
+from xlm_platform.evaluate.spans import Span, choose_spans
+from xlm_platform.train.events import Measured
+from xlm_platform.train.pretrained import load_any
+
+
+def retrieved_by_transformers(folder, own, english, layer):
+    model, tokenizer = (
+        transformers.AutoModel.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+
+    def vector(text):
+        return (
+            model(**tokenizer(text, truncation=True, return_tensors="pt"), output_hidden_states=True)
+            .hidden_states[layer][0]
+            .mean(0)
+        )
+
+    first, second = (torch.stack(list(map(vector, texts))) for texts in (own, english))
+    return (
+        (torch.cosine_similarity(first[:, None], second, -1).argmax(1) == torch.arange(len(own))).float().mean().item()
+    )
+
+
+def test_retrieval_in_both_layouts_beside_a_baseline(pretrained, bert, real_lines, tmp_path):
+    english = [line for line in dict.fromkeys(map(str.lower, real_lines["en"])) if 15 < len(line) < 60][:60]
+    other = [line[len(line) // 2 :].strip() for line in english]
+    ours = api.export(pretrained("modern"), tmp_path / "hf")
+    tatoeba = {
+        "tatoeba.swh-eng.swh": other,
+        "tatoeba.swh-eng.eng": english,
+        "tatoeba.deu-eng.deu.xz": english[:9],
+        "tatoeba.deu-eng.eng.xz": english[:9],
+    }
+    ntrex = {
+        "newstest2019-ref.swh.txt": other,
+        "newstest2019-src.eng.txt": english,
+        "DOCUMENT_IDS.tsv": "x",
+        "LICENSE.txt": "x",
+    }
+    result = api.evaluate(ours, "retrieval", write_files(tmp_path / "tatoeba", tatoeba), layer=1, baselines=[bert])
+    for scored, folder in [(result, ours), (result.baselines[bert], bert)]:
+        assert scored.languages["deu"] == {"accuracy": 1}
+        assert (
+            0.05
+            < scored.languages["swh"]["accuracy"]
+            == pytest.approx(retrieved_by_transformers(folder, other, english, 1))
+        )
+    assert api.evaluate(ours, "retrieval", write_files(tmp_path / "ntrex", ntrex), layer=1).languages == {
+        "swh": result.languages["swh"]
+    }
+    assert list(api.evaluate(pretrained("xlm"), "retrieval", tmp_path / "tatoeba", languages=["sw"]).languages) == [
+        "swh"
+    ]
+    for model, settings, message in [
+        (ours, {"layer": 3}, "no layer 3"),
+        (ours, {"languages": ["zu"]}, "aligned with English in zu"),
+        (pretrained("xlm"), {}, "none for deu"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            api.evaluate(model, "retrieval", tmp_path / "tatoeba", **settings)
+
+
+def test_the_probe_trains_on_one_language_alone(pretrained, tmp_path):
+    task = topic_task(tmp_path)
+    for file in (task / "swh_Latn").iterdir():  # The opposite labels.
+        file.write_text(file.read_text().replace("time", "?").replace("error", "time").replace("?", "error"))
+    for source, other in itertools.permutations(["eng_Latn", "swh_Latn"]):
+        result = api.evaluate(pretrained("modern"), "probe", task, lang=source).languages
+        assert result[source]["accuracy"] == pytest.approx(1 - result[other]["accuracy"])
+        assert result[source]["accuracy"] > 0.85
+
+
+def oracle(pieces, p):
+    """A model that gives those pieces those chances, whatever it sees."""
+    proto, kinds = ModelProto(), ModelProto.SentencePiece
+    for piece, kind in [
+        ("<unk>", kinds.UNKNOWN),
+        ("<s>", kinds.CONTROL),
+        ("</s>", kinds.CONTROL),
+        *((piece, kinds.NORMAL) for piece in pieces),
+    ]:
+        proto.pieces.add(piece=piece, type=kind, score=-1)
+    tokenizer = UnigramTokenizer(proto.SerializeToString())
+    model = LanguageModel.initialised(EncoderConfig(tokenizer.size, 1, 8, 1, 8, 64), 0)
+    model.encoder.embeddings.tokens.data.zero_()
+    model.head.bias.data = torch.tensor([0, 0, 0, 1 - sum(p), *p, 0]).clamp_min(1e-30).log()
+    return Pretrained(model, tokenizer)
+
+
+def test_neither_finer_nor_coarser_pieces_win_by_themselves(monkeypatch):
+    """Words are 2 or 4 letters from a fair coin, so each holds 4 bits in 3 bytes, however it is cut."""
+    words = ["".join(letters) for length in (2, 2, 2, 2, 4) for letters in itertools.product("ab", repeat=length)]
+    spans, two, four = [Span("x", word, "") for word in words], words[:4], words[16:]
+    models = [oracle("ab", [1 / 2] * 2), oracle(two, [1 / 4] * 4), oracle(two + four, [1 / 8] * 4 + [1 / 32] * 16)]
+    assert [losses.bits_per_byte(model, spans, "") for model in models] == pytest.approx([4 / 3] * 3)
+    monkeypatch.setattr(losses, "_length_bits", lambda _: 0)
+    assert [losses.bits_per_byte(model, spans, "") for model in models] == pytest.approx([1, 1, 4 / 3])
+
+
+def test_unknown_bytes_cost_eight_bits_each():
+    assert losses.bits_per_byte(oracle("a", [1 / 2]), [Span("x", "aжж", "")], "") == pytest.approx((1 + 1 + 32) / 5)
+
+
+@pytest.mark.parametrize("kind", ["ours", "bert"])
+def test_pieces_are_scored_from_left_to_right(pretrained, bert, tmp_path, kind):
+    folder = bert if kind == "bert" else api.export(pretrained("xlm-r"), tmp_path / "hf")
+    theirs, tokenizer = (
+        transformers.AutoModelForMaskedLM.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    row, start = tokenizer("a bad zebra is", return_tensors="pt")["input_ids"], len(tokenizer("a bad")["input_ids"]) - 1
+    end, nats = len(tokenizer("a bad zebra")["input_ids"]) - 1, 0
+    assert end - start > 1
+    for place in range(start, end):
+        masked = row.clone()
+        masked[0, place:end] = tokenizer.mask_token_id
+        nats -= theirs(masked).logits[0, place].log_softmax(-1)[row[0, place]].item()
+    assert losses.bits_per_byte(load_any(str(folder)), [Span("a bad ", "zebra", " is")], "") == pytest.approx(
+        nats / math.log(2) / 5, rel=1e-4
+    )
+
+
+def test_spans_are_words_or_a_few_unspaced_letters_in_their_true_context(real_lines):
+    rng = random.Random(0)
+    lines = [" ".join(rng.choices(["हिन्दी", "word,", "12", "(x)"], k=50)), "我们喜欢北京。"]
+    spans = choose_spans(lines, 1000)
+    assert {span.text for span in spans} == {"हिन्दी", "word", "x", "我们", "喜欢", "北京"}
+    assert all(any(f" {s.before}{s.text}{s.after} " in f" {line} " for line in lines) for s in spans)
+    assert max(len(side) for span in spans for side in (span.before, span.after)) == 48
+
+
+def test_loss_on_any_text(pretrained, django_corpus):
+    result = api.evaluate(pretrained("xlm"), "loss", django_corpus, languages=["sw", "ru"], max_examples=20)
+    assert list(result.languages) == ["ru", "sw"]
+    assert result.mean["loss"] == pytest.approx(math.log(600), abs=1)
+    assert result.mean["bits_per_byte"] == np.mean([own["bits_per_byte"] for own in result.languages.values()])
+
+
+def test_measures_during_pretraining_change_nothing_and_match_the_checkpoint(small_job, django_bitext, tmp_path):
+    data = f"retrieval: {django_bitext}, probe: {topic_task(tmp_path)}"
+    settings = f"evaluate={{{data}, bits_per_byte: true, every: 8, max_examples: 30}}"
+    run, events = finished(small_job("measured", settings))
+    measured = {event.step: event.measures for event in events if isinstance(event, Measured)}
+    assert list(measured) == [8, 12]
+    assert {name: list(own) for name, own in measured[12].items()} == {
+        "bits_per_byte": ["en", "ru", "sw"],
+        "retrieval": ["ru", "sw"],
+        "probe": ["eng_Latn", "swh_Latn"],
+    }
+    assert (
+        measured[12]["retrieval"]["sw"]
+        == api.evaluate(run.folder.name, "retrieval", django_bitext, max_examples=30).languages["sw"]["accuracy"]
+    )
+    plain, _ = finished(small_job("unmeasured"))
+    assert run.checkpoints.listed()[-1].record.files == plain.checkpoints.listed()[-1].record.files
+    with pytest.raises(UserError, match="does not exist"):
+        launch(small_job("mistaken", "evaluate.retrieval=nowhere"))

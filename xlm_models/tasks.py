@@ -1,0 +1,83 @@
+"""The encoder with a head for a task: classification, regression or tagging."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from xlm_models.batch import IGNORED, Batch, Inputs
+from xlm_models.config import EncoderConfig, Task
+from xlm_models.dropout import dropout
+from xlm_models.encoder import linear, norm
+from xlm_models.heads import INIT_STD, LanguageModel, Model
+
+
+class TaskHead(nn.Module):
+    """What transformers' class for the layout has: XLM-R puts tanh before a sentence's label, ModernBERT GELU and a
+    norm before any, and XLM nothing."""
+
+    def __init__(self, config: EncoderConfig, task: Task) -> None:
+        super().__init__()
+        self.dropout, self.modern = config.dropout, config.modern
+        self.tanh = config.layout.startswith("xlm-r") and task.kind != "tagging"
+        if self.tanh or self.modern:
+            self.dense = linear(config, config.width, config.width)
+        if self.modern:
+            self.norm = norm(config)
+        self.out = nn.Linear(config.width, len(task.labels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        p = self.dropout if self.training else 0.0
+        if self.tanh:
+            x = self.dense(dropout(x, p)).tanh()
+        elif self.modern:
+            x = self.norm(F.gelu(self.dense(x)))
+        return self.out(dropout(x, p))
+
+
+class TaskModel(Model):
+    """A batch's positions are each row's first token, or for tagging each word's first piece."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
+        assert config.task is not None
+        self.task, self.head = config.task, TaskHead(config, config.task)
+
+    @classmethod
+    def on(cls, trained: Model, task: Task, seed: int, dropout: float | None = None) -> "TaskModel":
+        """A new head on that model's encoder, whose weights it takes over. ModernBERT's keeps its dense layer."""
+        config = replace(trained.config, task=task, dropout=trained.config.dropout if dropout is None else dropout)
+        head = new_head(config, task, seed).state_dict()
+        if config.modern and isinstance(trained, LanguageModel):
+            head |= {name: value for name, value in trained.head.state_dict().items() if name in head}
+        weights = {f"head.{name}": value for name, value in head.items()}
+        return cls.from_weights(config, weights | trained.encoder.state_dict(prefix="encoder."))
+
+    def logits(self, inputs: Inputs[Tensor]) -> Tensor:
+        """[B, T, labels]"""
+        return self.head(self.encoder(inputs))
+
+    def forward(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
+        return task_loss(self.task, self.logits(batch), batch.labels) * scale
+
+
+def new_head(config: EncoderConfig, task: Task, seed: int) -> TaskHead:
+    head, generator = TaskHead(config, task), torch.Generator().manual_seed(seed)
+    for layer in head.children():
+        if isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=INIT_STD, generator=generator)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return head
+
+
+def task_loss(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
+    """Summed over the targets."""
+    if task.kind == "regression":
+        return (logits[..., 0].float() - labels).square().sum()
+    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+def model_class(config: EncoderConfig) -> type[LanguageModel | TaskModel]:
+    return TaskModel if config.task else LanguageModel
