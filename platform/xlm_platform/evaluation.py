@@ -17,6 +17,7 @@ from xlm_platform.task_job import TaskData
 from xlm_platform.train.pretrained import check_target, load_any, load_model, write_export
 from xlm_platform.train.run import Run
 from xlm_platform.train.start import inherited
+from xlm_platform.train.stored_model import find_model
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ def evaluate(
         score = lambda model, _: text_losses(model, texts, most or SPANS)  # noqa: E731
     else:
         raise UserError(f"There is no measure {measure!r}. Choose retrieval, probe or loss.")
+
+    for name in models:  # A mistyped baseline should not cost the others' results.
+        find_model(name, weights=False)
 
     def scored(name: str) -> Scored:
         model = load_any(name)

@@ -92,6 +92,10 @@ class Data(Section):
     held_out_share: Annotated[Positive, Field(le=0.5)] = 0.05
     held_out_bytes: Annotated[Count, Field(le=1 << 24)] = 1 << 17
 
+    def codes_named(self) -> dict[str, list[str]]:
+        settings = {key: getattr(self, key) for key in ("languages", "weights", "join_at", "max_bytes")}
+        return {key: list(value) for key, value in settings.items() if isinstance(value, list | dict)}
+
     def alias(self, code: str) -> str:
         return self.aliases.get(code, code)
 

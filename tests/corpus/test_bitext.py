@@ -32,7 +32,8 @@ def pairs_of(cache, corpus, name):
         OPUS | {"README": "about", "A.en-zu.ids": "1\n", "LICENSE": "free"},
         {"A.en-zu.en.gz": "\ufeff" + "\r\n".join(EN), "A.en-zu.zu.xz": [*ZU, "", ""]},
         {"A.en-zu.en": EN[:30], "A.en-zu.zu": ZU[:30], "more/B.zu-en.en": EN[30:], "more/B.zu-en.zu": ZU[30:]},
-        {"en-zu.tsv": ["", *TSV]},
+        {"en-zu.tsv": ["", *(line + "\t" for line in TSV)], "corpus-stats.tsv": "a\tb"},
+        {"opus.en-zu-train.en": EN, "opus.en-zu-train.zu": ZU, "opus.en-zu-test.en": SW, "opus.en-zu-test.zu": SW},
         {"WikiMatrix.en-zu.tsv.gz": [f"1.{number}\t{line}" for number, line in enumerate(TSV)]},
     ],
 )
@@ -65,6 +66,29 @@ def test_a_source_can_name_its_languages_or_one_of_its_files(tmp_path):
         assert prepare_files(tmp_path, TEXT, f"data.parallel=[{source}]")[1].pairs["en-zu"].tally.lines == 100
 
 
+def test_named_languages_do_not_overrule_a_files_own_name(tmp_path):
+    turned = [f"{b}\t{a}" for a, b in zip(EN, ZU, strict=True)]
+    folder = write_files(
+        tmp_path / "odd", {"x.en-zu.tsv": TSV[:50], "y.zu-en.tsv": turned[50:], "x.en-fr.tsv": ["a\tb"]}
+    )
+    cache, corpus = prepare_files(tmp_path, TEXT, f"data.parallel={{path: {folder}, languages: [en, zu]}}")
+    assert set.union(*pairs_of(cache, corpus, "en-zu")) == set(zip(EN, ZU, strict=True))
+
+
+def test_a_held_out_sentence_is_found_inside_a_paragraph_and_under_other_quotes(tmp_path):
+    paragraphs = [" ".join(f"“{line}.”" for line in EN[start : start + 2]) for start in range(0, 100, 2)]
+    files = {"A.en-zu.en": [f'"{line}."' for line in EN], "A.en-zu.zu": ZU}
+    cache, corpus = prepare(tmp_path, files, "data.held_out_share=0.1", text={"en.txt": "\n\n".join(paragraphs)})
+    texts = [
+        " ".join([*own, *(pair[0] for pair in pairs)])
+        for own, pairs in zip(parts_of(cache, corpus, "en"), pairs_of(cache, corpus, "en-zu"), strict=True)
+    ]
+    train, valid = ({line for line in EN if len(line) > 24 and f"{line}." in text} for text in texts)
+    assert len(train) > 50
+    assert len(valid) > 10
+    assert not train & valid
+
+
 def test_blank_sides_drop_the_pair_and_the_rest_stay_aligned(tmp_path):
     english, zulu = list(EN), list(ZU)
     english[6], zulu[39], english[50] = (
@@ -84,7 +108,8 @@ def test_blank_sides_drop_the_pair_and_the_rest_stay_aligned(tmp_path):
         ({"A.en-zu.en": EN}, r"has no A\.en-zu\.zu beside it"),
         ({"en-zu.tsv": [*TSV[:4], "a\tb\tc"]}, "line 5, has 3 tab-separated columns, not 2"),
         ({"en-zu.tsv": ["zu\ten", *TSV]}, "starts with a header"),
-        ({"pairs.tsv": TSV}, "does not tell its two languages"),
+        ({"pairs.tsv": TSV}, "found no bitext"),
+        ({"eng-zu.tsv": TSV}, r"data\.aliases: \{eng: en\}"),
         ({"notes.md": "x"}, "found no bitext"),
         ({"A.en-zu.en": ["a", ""], "A.en-zu.zu": ["", "b"]}, "holds no text"),
     ],

@@ -108,6 +108,52 @@ def test_wikipedia_and_commoncrawl_add_up_and_repeated_names_do_not_clash(tmp_pa
     assert {code: own.tally.documents for code, own in corpus.languages.items()} == {"sw": 27, "zul_Latn": 9}
 
 
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["sw/bbc.jsonl", "en/bbc.jsonl", "sw/faq.txt"], {"en": 1, "sw": 2}),
+        (["sw/bbc/a1.txt", "en/bbc/a1.txt", "sw/train_part_0.txt"], {"en": 1, "sw": 2}),
+        (["swh/a.txt", "hau/a.txt"], {"hau": 1, "swh": 1}),
+        (["en.txt", "new/english.txt"], {"en": 1}),
+        (["sw.txt", "sw_2.txt", "sw_train_1.txt", "sw.val.txt"], {"sw": 3}),
+        (["dev_Latn/train/0.jsonl", "dev_Latn/eval/0.jsonl"], {"dev_Latn": 1}),
+        (["corpus_part_0.column.jsonl", "corpus_part_1.jsonl", "ext/AA/wiki_00"], {"zu": 2, "sw": 20}),
+    ],
+)
+def test_names_that_only_look_like_languages(tmp_path, names, expected):
+    def content(name, text):
+        return (
+            wiki()
+            if "wiki" in name
+            else jsonl([text], **{"lang": "zu"} if "corpus" in name else {})
+            if "json" in name
+            else text
+        )
+
+    corpus = prepare_files(
+        tmp_path, {name: content(name, text) for name, text in zip(names, sentences(9, 1), strict=False)}
+    )[1]
+    assert {code: own.tally.documents for code, own in corpus.languages.items()} == expected
+
+
+def test_a_choice_of_languages_still_reads_tables_that_may_hold_them(tmp_path):
+    files = {"sw.jsonl": jsonl(LINES[:5]), "ted.jsonl": jsonl(LINES[5:14], lang="sw"), "en.jsonl": "never read"}
+    assert prepare_files(tmp_path, files, "data.languages=[sw]")[1].languages["sw"].tally.documents == 14
+    for setting in ("weights={swh: 1}", "join_at={swh: 5}", "max_bytes={swh: 5}"):
+        with pytest.raises(UserError, match=r"has swh, .* The nearest codes there: sw"):
+            prepare_files(tmp_path, {}, "data.languages=[sw]", f"data.{setting}")
+
+
+def test_validation_takes_each_languages_test_part_or_else_its_text(tmp_path):
+    write_files(tmp_path, dict.fromkeys(["a/en.txt", "a/sw.txt", "a/sw.valid.txt", "b/en.txt", "b/sw.dev.txt"], "x"))
+    for valid, expected in [("a", ["sw.valid.txt"]), ("b", ["en.txt", "sw.dev.txt"])]:
+        result = found(tmp_path / "a", valid=str(tmp_path / valid))
+        assert [[file.location.base_name for file in own] for own in (result.text, result.valid)] == [
+            ["en.txt", "sw.txt"],
+            expected,
+        ]
+
+
 def test_wikiextractors_escapes_are_undone_and_a_nul_in_json_is_a_space(tmp_path):
     files = {"AA/wiki_00": jsonl(["a &lt;b&gt; &amp; c"], url="https://sw.wikipedia.org/"), "en.jsonl": jsonl(["a\0b"])}
     cache, corpus = prepare_files(tmp_path, files)
@@ -129,7 +175,9 @@ def test_wikiextractors_escapes_are_undone_and_a_nul_in_json_is_a_space(tmp_path
         ({"AA/wiki_00": wiki()[:-7]}, "ends inside the <doc> of line"),
         ({"sw.jsonl": jsonl(["", " "])}, "holds no text in sw"),
         ({"en.txt": "a", "zu.txt": ""}, r"zu\.txt holds no text"),
-        ({"en/faq.txt": "a"}, "could be faq by its name or en by its folder"),
+        ({"en/de.txt": "a"}, "could mean de or en"),
+        ({"sw.jsonl": ""}, "holds no text"),
+        ({"all.jsonl": ""}, "holds no text"),
     ],
 )
 def test_a_fault_is_named_with_its_place(tmp_path, files, message):
@@ -165,6 +213,8 @@ def test_folders_files_and_globs(folder):
     assert codes(folder) == codes(folder, folder / "no.txt") == ["nan", "no", "swh_Latn", "zh-Hans"]
     assert codes(folder, languages=["no"]) == codes(folder.parent / "*" / "n?.txt") == ["no"]
     assert codes(folder.parent / "**" / "*.txt") == codes(folder / "*.txt", folder / "m*") == ["no", "swh_Latn"]
+    assert codes({"path": str(folder / "no.txt"), "language": "nb"}, folder) == ["nan", "nb", "swh_Latn", "zh-Hans"]
+    assert codes({"path": str(folder), "language": "en"}) == ["en"] * 4
     assert codes({"path": str(folder / "notes.md"), "language": "en"}) == ["en"]
     assert [name.rpartition("/")[2] for name in found(folder).passed_over] == ["LICENSE", "README.txt", "notes.md"]
 

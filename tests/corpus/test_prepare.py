@@ -9,7 +9,7 @@ from tests.corpus.helpers import here, ingested, parts_of, prepare_files, senten
 from xlm_models.errors import UserError
 from xlm_platform.corpus import formats, ingest
 from xlm_platform.corpus.gather import Gathered
-from xlm_platform.corpus.held_out import hold_out
+from xlm_platform.corpus.held_out import Barred, hold_out
 from xlm_platform.corpus.manifest import read_counts
 from xlm_platform.corpus.shards import read_shard
 from xlm_platform.corpus.vocabulary import sample_shard, sampling_rates
@@ -103,7 +103,9 @@ def test_the_sample_has_the_temperature_shares(tmp_path):
     )
     drawn = {
         name: [
-            line for shard in own for line in sample_shard(cache, shard, np.empty(0, np.uint64), [rates[name]])[0].lines
+            line
+            for shard in own
+            for line in sample_shard(cache, shard, Barred(np.empty(0, np.uint64)), [rates[name]])[0].lines
         ]
         for name, own in shards.items()
     }
@@ -215,13 +217,20 @@ def test_a_users_own_validation_text_is_all_kept_from_training(tmp_path):
     )
 
 
+def test_a_cap_holds_for_many_small_files(tmp_path):
+    files = {f"aa/{number}.txt": sentences(20, number) for number in range(100)}
+    assert prepare_files(tmp_path, files, "data.max_bytes=2500")[1].languages["aa"].train_lines == pytest.approx(
+        2500 / 45, rel=0.25
+    )
+
+
 def test_a_cap_takes_a_fair_part_and_a_larger_cap_holds_it(tmp_path):
     files = {"a.txt": "\n\n".join(FILES["a.txt"]), "b.txt": FILES["b.txt"]}
     (small, valid), (large, _), (whole, same) = (
         parts_of(*prepare_files(tmp_path, files, f"data.max_bytes={{a: {cap}}}"), "a")
         for cap in (10_000, 30_000, 10**9)
     )
-    assert 9700 < sum(map(len, small)) <= 10_000
+    assert sum(map(len, small)) == pytest.approx(10_000, rel=0.02)
     assert set(small) < set(large) < set(whole)
     assert valid == same
     assert np.bincount([int(line.split()[0]) // 500 for line in small]).min() > 0.15 * len(small)

@@ -1,7 +1,6 @@
 import unicodedata
 
 import pytest
-import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -64,9 +63,17 @@ def assert_cleaned_as_unicodedata_would(lines):
     text, hashes = clean([line.encode() for line in lines])
     expected = [" ".join(unicodedata.normalize("NFC", line).split()) for line in lines]
     assert text.to_pylist() == expected
-    assert hashes.tolist() == [
-        xxhash.xxh3_64_intdigest(unicodedata.normalize("NFKC", line).encode()) for line in expected
-    ]
+    assert hashes.tolist() == clean([unicodedata.normalize("NFKC", line).encode() for line in expected])[1].tolist()
+
+
+def test_a_hash_goes_by_letters_and_digits():
+    hashes = clean(
+        [
+            line.encode()
+            for line in ['"It\'s 5 - no..."', "“It’s ５\u200b—no…”", "«It's 5: no»", "It's 6 - no", "it's 5 no"]
+        ]
+    )[1]
+    assert (hashes == hashes[0]).tolist() == [True, True, True, False, False]
 
 
 def test_the_quick_check_misses_no_character():

@@ -38,6 +38,8 @@ FILES = {
         [((B,), ("sports",)), (("a b",), ("travel",))],
         None,
     ),
+    "all-quoted.tsv": (['"a"\t"b"\t"1"'], [(("a", "b"), ("1",))], None),
+    "trailing.tsv": (["a\tb\t1\t"], [(("a", "b"), ("1",))], None),
     "own.csv": (["Text,Label", '"a, b",x'], [(("a, b",), ("x",))], None),
     "cola.tsv": ([f"gj04\t0\t*\t{A}"], [((A,), ("0",))], "matthews"),
     "sst.tsv": (["sentence\tlabel", f"{A} \t1"], [((A,), ("1",))], None),
@@ -89,7 +91,51 @@ def test_xnli_as_published(tmp_path):
         {"en": 15, "sw": 10},
         {"en": 3, "sw": 2},
     ]
-    assert sizes(loaded(tmp_path, {}, languages=["swh"])) == [{"en": 20}, {"en": 3}, {"sw": 3}]
+    assert sizes(loaded(tmp_path, {}, languages=["swh"])) == [{"en": 20}, {"en": 3}, {"en": 3, "sw": 3}]
+    assert sizes(loaded(tmp_path, {"mt/xnli.test.en.tsv": table}))[2] == {
+        "en": 3,
+        "sw": 3,
+    }  # Translations into English.
+
+
+def test_glues_folders_hold_their_originals_too(tmp_path):
+    files = {
+        "train.tsv": rows(20),
+        "dev.tsv": rows(4, mark="d"),
+        "dev_ids.tsv": ["1\t2"],
+        "msr_paraphrase_train.txt": rows(9),
+    }
+    files |= {"original/raw/in_domain_train.tsv": rows(20), "original/sts-dev.tsv": ["a\tb\tc\td\te"]}
+    assert sizes(loaded(tmp_path / "rte", files)) == [{"en": 18}, {"en": 2}, {"en": 4}]
+
+
+def test_folders_beside_english_are_languages_and_a_choice_is_exact(tmp_path):
+    files = {
+        f"{code}/{split}.tsv": rows(10)
+        for code in ("en", "simple", "zh-min-nan", "zho_Hans", "zho_Hant")
+        for split in ("train", "test")
+    }
+    assert sizes(loaded(tmp_path, files))[::2] == [
+        {"en": 9},
+        dict.fromkeys(["en", "simple", "zh-min-nan", "zho_Hans", "zho_Hant"], 10),
+    ]
+    assert list(loaded(tmp_path, {}, languages=["zho_Hans"]).test) == ["en", "zho_Hans"]
+
+
+def test_each_treebank_has_a_row_of_its_own(tmp_path):
+    files = {
+        f"{name}.conllu": [*CONLLU, ""] * n
+        for name, n in [("en_gum-ud-train", 5), ("en_gum-ud-test", 1), ("en_ewt-ud-test", 2), ("de_pud-ud-test", 3)]
+    }
+    assert sizes(loaded(tmp_path, files))[2] == {"de": 3, "en": 1, "en ewt": 2}
+
+
+def test_xtremes_test_files_have_no_labels(tmp_path):
+    tagged = ["học sinh\tNOUN", "đi\tVERB", ".\tPUNCT", ""] * 3
+    for name, labelled, bare in [("pairs", rows(3), ["a\tb"]), ("tags", tagged, ["học sinh", "", "đi"])]:
+        assert sizes(loaded(tmp_path / name, {"train-en.tsv": labelled, "dev-vi.tsv": labelled, "test-vi.tsv": bare}))[
+            2
+        ] == {"vi": 3}
 
 
 def test_with_no_labelled_test_the_choice_is_not_made_on_what_is_reported(tmp_path):
@@ -131,6 +177,13 @@ def test_with_no_labelled_test_the_choice_is_not_made_on_what_is_reported(tmp_pa
             {},
             "task.kind=regression",
         ),
+        (
+            {"train.tsv": rows(9, mark="long " * 9), "test.tsv": rows(4, mark="long " * 9)},
+            {},
+            "4 of the 4 test examples in en",
+        ),
+        ({"train.csv": ["text,label", '"open,x', "b,y"]}, {}, "line 2, has a quote"),
+        ({"train.txt": "a O\rb O\r"}, {}, "CR alone"),
         ({"data.tsv": rows(9)}, {}, "found no files"),
     ],
 )

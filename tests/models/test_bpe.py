@@ -113,6 +113,7 @@ def test_chinese_and_thai_are_segmented_and_marks_and_joiners_stay():
     words = Words(all_scripts=True)
     assert words("我们喜欢北京。") == ["我们", "喜欢", "北京", "."]
     assert words("ฉันรักภาษาไทย")[:2] == ["ฉัน", "รัก"]
+    assert words("ខ្មែរ\u200bភាសា") == ["ខ្មែរ", "ភាសា"]
     whole = ["می\u200cخواهم", "ශ්\u200dරී", unicodedata.normalize("NFC", "ọ̀rọ̀"), "हिन्दी", "한국어", "ⵜⴰⵎⴰⵣⵉⵖⵜ"]
     tokenizer = learned({"x": whole}, 500)
     assert [tokenizer.decode(row) for row in tokenizer.encode(whole)] == whole

@@ -88,6 +88,11 @@ def test_unimax_spreads_evenly_up_to_the_cap_also_when_the_run_goes_on(stream_of
     assert counts_of(longer) == {"big": 2996, "mid": 1800, "rare": 4}
 
 
+def test_a_language_spends_its_passes_sooner_while_it_is_alone(stream_of):
+    counts = counts_of(stream_of("data.alpha=0", "data.max_passes=1", "data.join_at={big: 100}"))
+    assert counts == pytest.approx({"big": 3298, "mid": 900, "rare": 2}, abs=1)
+
+
 @seeded
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(0, 100)), min_size=1, max_size=8))
 def test_capping_is_filling_with_water(entries):
@@ -104,10 +109,9 @@ def test_capping_is_filling_with_water(entries):
     ("override", "message"),
     [
         ("data.weights={big: 1}", "needs a weight for mid, rare too"),
-        ("data.join_at={rar: 5}", "has rar, and the corpus does not. The nearest there: rare"),
         ("data.join_at={big: 5, mid: 5, rare: 1%}", "leaves none of big, mid, rare for step 0"),
         ("data.join_at={rare: 100%}", "only when the run is over"),
-        ("data.max_passes=0.1", "lasts for only 49.8% of the planned steps"),
+        ("data.max_passes=0.1", "lasts for only 49.8% of the steps to come"),
     ],
 )
 def test_a_mixture_that_cannot_be_is_explained(stream_of, override, message):

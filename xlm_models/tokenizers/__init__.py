@@ -72,6 +72,9 @@ class Tokenizer(ABC):
         """A stretch of a line by itself, with no special tokens."""
         return self.encode_stream([text])[:-1].tolist()
 
+    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
+        return [row[1:-1] for row in self.encode(words)]
+
     def pair(self, first: Sequence[int], second: Sequence[int]) -> list[int]:
         """Two texts' ids, with no special tokens, as one input for a task."""
         return [self.ids.bos, *first, *[self.ids.eos] * self.pair_separators, *second, self.ids.eos]

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 
 JOINERS = "\u200c\u200d"
+_WORD_BREAK = "\u200b"  # How Khmer, Lao and Burmese mark words.
 _HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]+")
 _THAI = re.compile("[\u0e01-\u0e3a\u0e40-\u0e4e]+")
 _BREAKS = re.compile("[\t-\r\x1c-\x1f\x85]")
@@ -38,7 +39,7 @@ class Words:
             moses.PAD_NOT_ISALNUM = re.compile(rf"([^{letters}\s.'`,-])"), r" \1 "
 
     def __call__(self, text: str) -> list[str]:
-        text = self._punctuation.normalize(prepared(text))
+        text = self._punctuation.normalize(prepared(text.replace(_WORD_BREAK, " ") if self.all_scripts else text))
         if not text.isprintable():
             kept = JOINERS if self.all_scripts else ""
             text = "".join(c for c in text if c in kept or unicodedata.category(c)[0] != "C")
@@ -53,7 +54,7 @@ class Words:
         """Whether this character needs `all_scripts`. Most marks do, since Unicode can write them two ways."""
         is_letter = unicodedata.category(character)[0] in "LM"
         return (
-            character in JOINERS
+            character in JOINERS + _WORD_BREAK
             or bool(_THAI.match(character))
             or (is_letter and (character not in self.letters or unicodedata.combining(character) not in (0, 9)))
         )

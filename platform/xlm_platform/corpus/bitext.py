@@ -3,8 +3,9 @@
 from collections.abc import Collection
 
 from xlm_models.errors import UserError
+from xlm_platform.corpus.codes import as_code
 from xlm_platform.corpus.formats import uncompressed
-from xlm_platform.corpus.layouts import for_testing, is_beside_the_corpus
+from xlm_platform.corpus.layouts import for_testing, is_beside_the_corpus, without_split
 from xlm_platform.corpus.listing import Listed, list_files
 from xlm_platform.corpus.sources import RawFile
 from xlm_platform.job import Bitext, Data
@@ -44,10 +45,15 @@ def _recognise(
 ) -> tuple[tuple[Listed, ...], str, tuple[str, str]] | None:
     path = uncompressed(file.location.path)
     stem, _, suffix = path.rpartition(".")
-    written = stem.rpartition("/")[2].rpartition(".")[2]
+    written = without_split(stem.rpartition("/")[2]).rpartition(".")[2]
     splits = [(written[:at], written[at + 1 :]) for at, character in enumerate(written) if character == "-"]
-    if source.languages:
-        splits = [source.languages]
+    shaped = [pair for pair in splits if all(code in known or as_code(code) for code in pair)]
+    if source.languages and not any(set(pair) == set(source.languages) for pair in splits):
+        if shaped and not file.named:
+            return None  # Another pair's file.
+        splits = shaped = [source.languages]
+    elif source.languages:
+        splits = shaped = [pair for pair in splits if set(pair) == set(source.languages)]
     if pair := next((pair for pair in splits if suffix in pair), None):
         for code in pair:
             if f"{stem}.{code}" not in by_name:
@@ -57,8 +63,6 @@ def _recognise(
         return tuple(by_name[f"{stem}.{code}"] for code in pair), "opus", pair
     if suffix.lower() != "tsv" and not (file.named and source.languages):
         return None
-    if len(splits) > 1:
-        splits = [pair for pair in splits if all(code in known for code in pair)]
-    if len(splits) != 1:
+    if len(shaped) > 1:
         raise UserError(f"The name of {file.location} does not tell its two languages. {_HOW_TO_NAME}")
-    return (file,), "tsv", splits[0]
+    return ((file,), "tsv", shaped[0]) if shaped else None

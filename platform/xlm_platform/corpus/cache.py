@@ -6,7 +6,7 @@ that points to it goes last. So an interrupted or concurrent attempt never shows
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -54,7 +54,7 @@ class Cache:
             return file.read()
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        """Each (path, start, size). On object storage the requests overlap, since each one mostly waits."""
+        """Each (path, start, size)."""
 
         def read(file: pa.NativeFile, path: str, start: int, size: int) -> bytes:
             if start + size > file.size():
@@ -66,13 +66,19 @@ class Cache:
                 return read(file, *one)
 
         if not self.root.is_local:
-            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-                return list(pool.map(read_apart, ranges))
+            return self.at_once(read_apart, ranges)
         contents = []
         for path, own in groupby(ranges, lambda one: one[0]):
             with self._open(path) as file:
                 contents += [read(file, *one) for one in own]
         return contents
+
+    def at_once(self, request: Callable[[Any], Record], items: Sequence[Any]) -> list[Record]:
+        """On object storage the requests overlap, since each one mostly waits."""
+        if self.root.is_local:
+            return list(map(request, items))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(request, items))
 
     def _open(self, path: str) -> pa.NativeFile:
         try:

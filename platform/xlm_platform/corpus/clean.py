@@ -1,6 +1,7 @@
 """Give lines one form, whatever saved them, and hash them. Most lines have that form already, and are not touched."""
 
 import functools
+import re
 import unicodedata
 from collections.abc import Iterator
 
@@ -10,13 +11,17 @@ import pyarrow.compute as pc
 import xxhash
 
 _LAST_CHANGED = 0x30000  # Normalisation leaves alone all that lies beyond.
+_ASCII_PUNCTUATION = bytes(byte for byte in range(128) if not chr(byte).isalnum() and chr(byte) != "\n")
+# In UTF-8: general punctuation with the invisible characters, CJK's, and guillemets and the soft hyphen.
+_WIDE_PUNCTUATION = list(map(re.compile, [rb"\xe2\x80.", rb"\xe3\x80[\x80-\x82\x88-\x91]", rb"\xc2[\xab\xad\xbb]"]))
 _JAMO_THAT_JOIN = [*range(0x1161, 0x1176), *range(0x11A8, 0x11C3)]
 
 
 def clean(lines: list[bytes]) -> tuple[pa.Array, np.ndarray]:
     """The lines in NFC, with single spaces between words, and their hashes.
 
-    Lines that NFKC makes equal can get the same tokens, so they hash alike and are held out together.
+    Lines that differ only in what NFKC changes, or in spaces and punctuation, can get the same tokens. So they hash
+    alike, and are held out together.
     """
     text, folded = pa.array(lines, pa.binary()).view(pa.string()), lines
     if len(suspects := pc.indices_nonzero(pc.match_substring_regex(text, _may_change())).to_numpy()):
@@ -27,7 +32,11 @@ def clean(lines: list[bytes]) -> tuple[pa.Array, np.ndarray]:
                 line = " ".join(line.split())
             lines[index], folded[index] = line.encode(), unicodedata.normalize("NFKC", line).encode()
         text = pa.array(lines, pa.binary()).view(pa.string())
-    return text, np.fromiter(map(xxhash.xxh3_64_intdigest, folded), np.uint64, len(folded))
+    block = b"\n".join(folded)
+    for pattern in _WIDE_PUNCTUATION:
+        block = pattern.sub(b"", block)
+    letters = block.translate(None, _ASCII_PUNCTUATION).split(b"\n")
+    return text, np.fromiter(map(xxhash.xxh3_64_intdigest, letters), np.uint64, len(folded))
 
 
 def cut(line: bytes, most: int) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from xlm_models.objectives import PAIR_OPENERS
 from xlm_models.tokenizers import SpecialIds
 from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.gather import Gathered, Key
-from xlm_platform.corpus.held_out import HeldOut, split_shard
+from xlm_platform.corpus.held_out import Barred, HeldOut, split_shard
 from xlm_platform.corpus.manifest import BUCKETS, Language, Pair, Tally, Vocabulary, read_counts, write_counts
 from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, STARTS_DOCUMENT, TextShard, line_sizes
 
@@ -32,7 +32,7 @@ class TokenShard:
 
 
 def encode_shard(
-    cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred: np.ndarray, keep: float = 1.0
+    cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred: Barred, keep: float = 1.0
 ) -> TokenShard:
     training, rest = split_shard(cache, shard, barred, keep)
     key = key_of(shard.digest, vocabulary.digest, np.unique(rest["hash"].to_numpy()).tolist(), keep)

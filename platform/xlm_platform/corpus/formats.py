@@ -19,6 +19,7 @@ MAX_LINE_BYTES = 1 << 28
 BLOCK_BYTES = 1 << 22
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}
 _COMPRESSED = re.compile(r"\.(xz|gz|bz2|zstd?)$", re.IGNORECASE)
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _BOM = "\ufeff".encode()
 
 
@@ -79,6 +80,14 @@ def numbered_lines(location: Location) -> Iterator[tuple[int, bytes, int]]:
     """Each line's number, the line, and the offset."""
     for block in read_blocks(location):
         yield from zip(itertools.count(block.first), block.lines, itertools.repeat(block.offset))
+
+
+def tab_fields(line: str) -> list[str]:
+    """No quoting. But a field that a spreadsheet has quoted, with its own quotes doubled, can be nothing else."""
+    fields = line.split("\t")
+    if '""' not in line:
+        return fields
+    return [f[1:-1].replace('""', '"') if '""' in f[1:-1] and _QUOTED.fullmatch(f) else f for f in fields]
 
 
 def read_lines(location: Location) -> Iterator[str]:

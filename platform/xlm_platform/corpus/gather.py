@@ -9,6 +9,7 @@ from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.bitext import find_bitext
 from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.codes import matching
 from xlm_platform.corpus.ingest import Ingested, already_ingested, finished_rounds, ingest
 from xlm_platform.corpus.shards import SIDES, Text
 from xlm_platform.corpus.sources import RawFile, find_text, in_languages
@@ -25,6 +26,7 @@ class Found:
     valid: list[RawFile]
     parallel: list[RawFile]
     passed_over: list[str]
+    codes: set[str]  # All that the paths name, wanted or not.
 
     @property
     def files(self) -> list[RawFile]:
@@ -45,7 +47,7 @@ class Gathered:
 
 def find(data: Data, storage: str) -> Found:
     """Refuses what the paths alone show to be wrong."""
-    valid, _ = find_text(data.valid, data, "data.valid")
+    valid, beside_valid = find_text(data.valid, data, "data.valid")
     ignore = {storage, *(file.location.name for file in valid)}
     ignore |= {source.path for source in data.parallel} - {source.path for source in data.text}
     text, passed_over = find_text(data.text, data, "data.text", ignore)
@@ -53,11 +55,12 @@ def find(data: Data, storage: str) -> Found:
         raise UserError(f"{min(both)} is in both data.text and data.valid. Take it out of one.")
     named = {code for file in text for code in (*file.languages, file.guess) if code}
     parallel, beside_bitext = find_bitext(data, named)
+    named |= {code for file in parallel for code in file.languages}
     if all(file.languages for file in text):
-        _check_languages(data, named | {code for file in parallel for code in file.languages})
+        _check_settings(data, named)
     used = {one.location.name for file in [*text, *valid, *parallel] for one in file.files}
     text, valid, parallel = (in_languages(files, data.languages) for files in (text, valid, parallel))
-    found = Found(text, valid, parallel, sorted({*passed_over, *beside_bitext} - used))
+    found = Found(text, valid, parallel, sorted({*passed_over, *beside_valid, *beside_bitext} - used), named)
     for file in found.files:
         for one in file.files:
             one.check_exists()
@@ -72,7 +75,7 @@ def find(data: Data, storage: str) -> Found:
 def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gathered]:
     """Languages in the order of their codes, then pairs."""
     files = found.files
-    known = {index: already_ingested(cache, file) for index, file in enumerate(files)}
+    known = dict(enumerate(cache.at_once(lambda file: already_ingested(cache, file), files)))
     rounds: dict[int, list[int]] = defaultdict(list)
 
     def bytes_read(index: int) -> int:
@@ -86,7 +89,20 @@ def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gather
         _merge(zip(own, results, strict=False), data) for own in (found.text, found.valid, found.parallel)
     )
     in_tables = {data.alias(code) for ingested in read.values() for code in ingested.texts if code}
-    _check_languages(data, in_tables | {code for key in [*text, *parallel] for code in key})
+    present = {code for key in [*text, *parallel] for code in key}
+    _check_settings(data, in_tables | found.codes)
+    if not text and not data.languages:
+        raise UserError(f"{found.text[0].location} holds no text.")
+    if missing := [code for code in data.languages or () if code not in present]:
+        raise UserError(
+            f"data.languages has {missing[0]}, and the records name only {', '.join(sorted(in_tables)[:10])}."
+        )
+    for code in sorted(present - {key[0] for key in text}):
+        if code not in data.aliases and (same := matching(code, [key[0] for key in text])):
+            raise UserError(
+                f"The bitext has {code} and the text has {same}. Make them one with data.aliases: {{{code}: {same}}}, "
+                f"or keep them apart with data.aliases: {{{code}: {code}}}."
+            )
     if not text:
         raise UserError("data.languages leaves none of the languages in data.text. Add one of them.")
     if strays := sorted(valid.keys() - text.keys()):
@@ -138,14 +154,15 @@ def _no_text(file: RawFile, language: str) -> UserError:
     )
 
 
-def _check_languages(data: Data, present: set[str]) -> None:
-    wanted = {
-        "data.languages": data.languages or (),
-        "data.max_bytes": data.max_bytes if isinstance(data.max_bytes, dict) and not data.languages else (),
-    }
-    for key, codes in wanted.items():
-        if missing := [code for code in codes if code not in present]:
+def _check_settings(data: Data, present: set[str]) -> None:
+    """A misspelt code would otherwise do nothing, in silence."""
+
+    def is_pair(name: str) -> bool:
+        return any({name[:at], name[at + 1 :]} <= present for at, character in enumerate(name) if character == "-")
+
+    for key, codes in data.codes_named().items():
+        if missing := [code for code in codes if code not in present and not (key == "weights" and is_pair(code))]:
             nearest = ", ".join(difflib.get_close_matches(missing[0], sorted(present), 5, 0))
             raise UserError(
-                f"{key} has {missing[0]}, and data.text has no text in it. The nearest codes there: {nearest}."
+                f"data.{key} has {missing[0]}, and data.text has no text in it. The nearest codes there: {nearest}."
             )

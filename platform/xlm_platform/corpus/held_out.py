@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.clean import clean
 from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, Text, TextShard, line_sizes, read_shard
+
+_SENTENCE_END, _SHORTEST_SENTENCE_BYTES = r"[.!?…।؟۔]+[\"'”’»)]* |[。！？\t]", 24
 
 
 @dataclass(frozen=True)
@@ -46,25 +49,60 @@ def hold_out(cache: Cache, text: Text, share: float, most_bytes: int, order: str
     return HeldOut([line for _, line, _ in chosen], sum(start != CONTINUES_LINE for _, _, start in chosen))
 
 
-def barred_hashes(cache: Cache, parts: Iterable[HeldOut], valid: Iterable[Text] = ()) -> np.ndarray:
-    """Sorted. A line that is held out anywhere, or is a side of a pair that is, is kept from all training text."""
-    lines = [side.encode() for part in parts for line in part.lines for side in line.split("\t")]
-    own = [read_shard(cache, shard)["hash"].to_numpy() for text in valid for shard in text.shards]
-    return np.unique(np.concatenate([clean(lines)[1], *own]))
+@dataclass(frozen=True)
+class Barred:
+    """What is held out anywhere, and so kept from all training text.
+
+    Bitext often has the sentences that the text has in paragraphs. So where there is any, they are compared too.
+    """
+
+    hashes: np.ndarray  # Sorted.
+    by_sentence: bool = False
+
+    @classmethod
+    def of(cls, cache: Cache, parts: Iterable[HeldOut], valid: Iterable[Text], by_sentence: bool) -> "Barred":
+        text, hashes = clean([side.encode() for part in parts for line in part.lines for side in line.split("\t")])
+        found = [hashes, *([_sentences(text)[1]] if by_sentence else [])]
+        for table in (read_shard(cache, shard) for own in valid for shard in own.shards):
+            found += [table["hash"].to_numpy(), *([_sentences(table["text"])[1]] if by_sentence else [])]
+        return cls(np.unique(np.concatenate(found)), by_sentence)
+
+    def rows(self, table: pa.Table) -> np.ndarray:
+        barred = np.zeros(len(table), bool)
+        for column in SIDES if SIDES[0] in table.column_names else ["hash"]:
+            barred |= self._has(table[column].to_numpy())
+        if self.by_sentence:
+            rows, hashes = _sentences(table["text"])
+            barred[rows[self._has(hashes)]] = True
+        return barred
+
+    def _has(self, hashes: np.ndarray) -> np.ndarray:
+        if not len(self.hashes):
+            return np.zeros(len(hashes), bool)
+        return self.hashes[self.hashes.searchsorted(hashes) % len(self.hashes)] == hashes
 
 
-def split_shard(cache: Cache, shard: TextShard, barred: np.ndarray, keep: float = 1.0) -> tuple[pa.Table, pa.Table]:
+def split_shard(cache: Cache, shard: TextShard, barred: Barred, keep: float = 1.0) -> tuple[pa.Table, pa.Table]:
     """The shard's training rows, and its barred ones. Training gets the highest pieces, up to `keep` of the bytes."""
     table = read_shard(cache, shard)
-    is_barred = np.zeros(len(table), bool)
-    for column in (SIDES if SIDES[0] in table.column_names else ["hash"]) if len(barred) else ():
-        hashes = table[column].to_numpy()
-        is_barred |= barred[barred.searchsorted(hashes) % len(barred)] == hashes
+    is_barred = barred.rows(table)
     training = table.filter(~is_barred) if is_barred.any() else table
     if keep < 1:
         order = np.argsort(~training["piece"].to_numpy(), kind="stable")
-        training = training.take(np.sort(order[line_sizes(training)[order].cumsum() <= keep * shard.size]))
+        sizes, chance = line_sizes(training)[order], int(shard.digest[:8], 16) / 16**8
+        # The last line goes in by chance, or many small shards would each round down to nothing.
+        training = training.take(np.sort(order[sizes.cumsum() - chance * sizes <= keep * shard.size]))
     return training, table.filter(is_barred)
+
+
+def _sentences(lines: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Each sentence's line and hash. Short ones, such as "Thank you", are no copies."""
+    split = pc.split_pattern_regex(lines, _SENTENCE_END)
+    sentences = pc.list_flatten(split)
+    long = pc.binary_length(sentences).to_numpy() >= _SHORTEST_SENTENCE_BYTES
+    return pc.list_parent_indices(split).to_numpy()[long], clean(sentences.filter(long).cast(pa.binary()).to_pylist())[
+        1
+    ]
 
 
 def _lowest_distinct(table: pa.Table, column: str, cutoff: int, most_lines: int, most_bytes: int) -> np.ndarray:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.formats import Block, numbered_lines
+from xlm_platform.corpus.formats import Block, numbered_lines, tab_fields
 from xlm_platform.corpus.sources import RawFile
 
 _PAIRS_AT_ONCE = 20_000
@@ -37,7 +37,9 @@ def read_tsv(file: RawFile) -> Iterator[Block]:
     def pairs() -> Iterator[tuple[bytes, bytes, int]]:
         columns = 0
         for number, line, offset in numbered_lines(file.location):
-            fields = line.split(b"\t")
+            fields = [field.encode() for field in tab_fields(line.decode())]
+            while len(fields) > (columns or 2) and not fields[-1].strip():
+                fields.pop()
             if not line.strip():
                 continue
             if not columns:

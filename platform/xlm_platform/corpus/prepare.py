@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer, load_tokenizer
 from xlm_models.tokenizers.adapt import trimmed
@@ -14,7 +12,7 @@ from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.encode import TokenShard, encode_shard, finish
 from xlm_platform.corpus.formats import read_lines
 from xlm_platform.corpus.gather import Found, Gathered, Key, gather
-from xlm_platform.corpus.held_out import HeldOut, barred_hashes, hold_out
+from xlm_platform.corpus.held_out import Barred, HeldOut, hold_out
 from xlm_platform.corpus.manifest import Corpus, Language, Pair, Vocabulary, read_counts, write_counts
 from xlm_platform.corpus.vocabulary import digest_of, draw_samples, learn_tokenizer, store_vocabulary
 from xlm_platform.job import Data, Vocab
@@ -48,7 +46,7 @@ def prepare_corpus(
     stamps = [
         [(file.stamp, file.languages, file.guess) for file in own] for own in (found.text, found.valid, found.parallel)
     ]
-    shortcut = key_of(stamps, data.model_dump(include=_DATA_KEYS), settings)
+    shortcut = key_of(stamps, data.model_dump(include=_DATA_KEYS), data.codes_named(), settings)
     if (unchanged := cache.get(Unchanged, shortcut)) and (corpus := cache.get(Corpus, unchanged.corpus)):
         return corpus
 
@@ -57,7 +55,9 @@ def prepare_corpus(
     key = key_of(content, settings, [own.empty for own in gathered.values()])
     if not (corpus := cache.get(Corpus, key)):
         held_out = _hold_out(cache, gathered, data, run)
-        barred = barred_hashes(cache, held_out.values(), [own.valid for own in gathered.values() if own.valid])
+        barred = Barred.of(
+            cache, held_out.values(), [own.valid for own in gathered.values() if own.valid], bool(found.parallel)
+        )
         if not (
             vocabulary := store_vocabulary(cache, given) if given and not vocab.extend else cache.get(Vocabulary, key)
         ):
@@ -104,7 +104,7 @@ def _encode(
     cache: Cache,
     gathered: Mapping[Key, Gathered],
     held_out: Mapping[Key, HeldOut],
-    barred: np.ndarray,
+    barred: Barred,
     vocabulary: Vocabulary,
     content: str,
     run: Map,

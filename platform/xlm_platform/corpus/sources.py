@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.layouts import for_testing, is_beside_the_corpus, recognise
+from xlm_platform.corpus.codes import is_surely_a_code
+from xlm_platform.corpus.layouts import for_testing, for_training, is_beside_the_corpus, language_folders, recognise
 from xlm_platform.corpus.listing import Listed, list_files
 from xlm_platform.job import Data, Source
 from xlm_platform.storage import Location
@@ -43,41 +44,48 @@ def find_text(
     sources: Sequence[Source], data: Data, key: str, ignore: Collection[str] = ()
 ) -> tuple[list[RawFile], list[str]]:
     """The files to read, and the names of those passed over. `ignore` has files and folders that serve otherwise."""
-    found: dict[tuple[str, ...], RawFile] = {}
+    found: dict[str, RawFile] = {}
     passed_over = []
-    for source in sources:
+    for source in sorted(sources, key=lambda source: bool(source.language or source.language_field)):  # Those win.
         listed = [file for file in list_files(source.path, key) if file.named or not _is_within(file.location, ignore)]
-        # Validation takes a corpus's test part if it has one, and training never does.
-        testing = key == "data.valid" and any(map(for_testing, listed))
-        files = []
+        folders, files = language_folders(listed), []
         for file in listed:
-            wanted = for_testing(file) == testing and not is_beside_the_corpus(file)
-            if wanted and (reading := recognise(file, source.language)):
+            wanted = not is_beside_the_corpus(file) and (key != "data.text" or not for_testing(file))
+            if wanted and (reading := recognise(file, source.language, folders)):
                 code = source.language if source.language_field else reading.language
-                languages = (data.alias(code),) if code else ()
-                guess = reading.guess and data.alias(reading.guess)
+                languages, guess = (data.alias(code),) if code else (), reading.guess and data.alias(reading.guess)
                 files.append(
                     RawFile((file,), reading.format, languages, guess, source.text_field, source.language_field)
                 )
-            else:
-                passed_over.append(file.location.name)
+        if key != "data.text":
+            files = _for_validation(
+                files, shared=any(source.path == other.path for other in data.text if key == "data.valid")
+            )
         if not files:
             raise UserError(f"{key} found no text in {Location.of(source.path)}. {HOW_TO_NAME}")
-        found |= {(file.location.name, *file.languages): file for file in files}
-    read = {file.location.name for file in found.values()}
-    return list(found.values()), [name for name in passed_over if name not in read]
+        found |= {file.location.name: file for file in files}
+        passed_over += [file.location.name for file in listed]
+    return list(found.values()), [name for name in passed_over if name not in found]
 
 
 def in_languages(files: Sequence[RawFile], languages: Collection[str] | None) -> list[RawFile]:
-    """Without the files of other languages. Tables count as such only where a wanted language is laid out alike."""
-    if languages is None:
-        return list(files)
-    by_path = {file.format for file in files if not file.languages and file.guess in languages}
+    """Without the files of other languages. A table is read to find out, unless its path is surely a code."""
+
+    def wanted(file: RawFile) -> bool:
+        guessed = [file.guess] if not file.language_field and is_surely_a_code(file.guess) else []
+        return languages is None or all(code in languages for code in file.languages or guessed)
+
+    return list(filter(wanted, files))
+
+
+def _for_validation(files: list[RawFile], shared: bool) -> list[RawFile]:
+    """A language's test part if it has one, and else its text that is not for training."""
+    tested = {(file.languages, file.guess) for file in files if for_testing(file.files[0])}
     return [
         file
         for file in files
-        if set(file.languages) <= set(languages)
-        and (file.languages or file.language_field or file.format not in by_path or file.guess in (None, *languages))
+        if for_testing(file.files[0])
+        or not (tested and (shared or for_training(file.files[0]) or (file.languages, file.guess) in tested))
     ]
 
 

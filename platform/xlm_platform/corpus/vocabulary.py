@@ -18,7 +18,7 @@ from xlm_models.tokenizers.learn_unigram import MAX_LINE_BYTES, learn_unigram
 from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.clean import cut
 from xlm_platform.corpus.gather import Gathered, Key
-from xlm_platform.corpus.held_out import split_shard
+from xlm_platform.corpus.held_out import Barred, split_shard
 from xlm_platform.corpus.manifest import Vocabulary
 from xlm_platform.corpus.shards import TextShard
 from xlm_platform.corpus.temperature import temperature_shares
@@ -58,7 +58,7 @@ def sampling_rates(gathered: Mapping[Key, Gathered], settings: Vocab) -> dict[st
 def sample_shard(
     cache: Cache,
     shard: TextShard,
-    barred: np.ndarray,
+    barred: Barred,
     rates: Sequence[float],
     keep: float = 1.0,
     kind: Kind = "unigram",
@@ -79,7 +79,7 @@ def sample_shard(
 
 
 def draw_samples(
-    cache: Cache, gathered: Mapping[Key, Gathered], barred: np.ndarray, settings: Vocab, run: Map
+    cache: Cache, gathered: Mapping[Key, Gathered], barred: Barred, settings: Vocab, run: Map
 ) -> dict[str, Sample]:
     rates, kind = sampling_rates(gathered, settings), settings.kind
     keys, items = [], []

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from xlm_models.errors import UserError
 from xlm_platform.corpus.bitext import find_bitext
 from xlm_platform.corpus.clean import clean
+from xlm_platform.corpus.codes import base_language, chosen, matching
 from xlm_platform.corpus.formats import uncompressed
 from xlm_platform.corpus.layouts import is_beside_the_corpus
 from xlm_platform.corpus.listing import list_files
 from xlm_platform.corpus.readers import READERS
 from xlm_platform.corpus.sources import RawFile
-from xlm_platform.evaluate.codes import base_language, matching
 from xlm_platform.job import Data
 
 MAX_SENTENCES = 100_000  # Each is compared with each.
@@ -21,12 +21,12 @@ Aligned = dict[str, list[tuple[str, str]]]  # By language: a sentence and its En
 def load_aligned(path: str, languages: Sequence[str] | None = None, most: int | None = None) -> Aligned:
     """With `most`, each language's first sentences."""
     aligned: Aligned = {}
-    for file in (
-        _multiway(path) or find_bitext(Data.model_validate({"text": path, "parallel": path}), (), testing=True)[0]
-    ):
+    files = _multiway(path) or find_bitext(Data.model_validate({"text": path, "parallel": path}), (), testing=True)[0]
+    wanted = chosen(languages, {code for file in files for code in file.languages}) if languages else None
+    for file in files:
         english = [base_language(code) == "en" for code in sorted(file.languages)]
         code = sorted(file.languages)[english[0]]
-        if sum(english) != 1 or (languages and not matching(code, languages)):
+        if sum(english) != 1 or (wanted is not None and code not in wanted):
             continue
         pairs = aligned.setdefault(code, [])
         for block in READERS[file.format](file):
@@ -38,8 +38,8 @@ def load_aligned(path: str, languages: Sequence[str] | None = None, most: int | 
                     f"{file.location} has over {MAX_SENTENCES:,} sentences. Take fewer with --max-examples."
                 )
     aligned = {code: pairs for code, pairs in sorted(aligned.items()) if pairs}
-    if not aligned or (missing := [code for code in languages or () if not matching(code, aligned)]):
-        raise UserError(f"{path} has no sentences aligned with English{f' in {missing[0]}' if aligned else ''}.")
+    if (missing := [code for code in languages or () if not chosen([code], aligned)]) or not aligned:
+        raise UserError(f"{path} has no sentences aligned with English{f' in {missing[0]}' if missing else ''}.")
     return aligned
 
 

@@ -1,5 +1,7 @@
 """Any transformers encoder, dressed as one of ours, so that it can be scored and fine-tuned as a baseline."""
 
+import functools
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,6 +32,24 @@ class ForeignTokenizer(Tokenizer):
     def encode_stream(self, lines: Sequence[str], threads: int = 1) -> np.ndarray:
         rows = self.theirs(list(lines), add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
         return np.array([token for row in rows for token in (*row, self.ids.eos)])
+
+    def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
+        """After another word if it opens one, since byte-level vocabularies put the space into the piece."""
+        lead, text = self.encode_stream(["a"])[:-1].tolist(), text.strip()
+        tokens = (
+            self.encode_stream([f"a {text}" if opens_word else text])[len(lead) * opens_word : -1].tolist()
+            if text
+            else []
+        )
+        inside = self.theirs.convert_tokens_to_ids(f"##{self.piece(tokens[0])}") if tokens and not opens_word else None
+        return (
+            tokens
+            if inside in (None, self.ids.unk) or unicodedata.east_asian_width(text[0]) == "W"
+            else [inside, *tokens[1:]]
+        )
+
+    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
+        return list(map(functools.cache(self.encode_part), words))
 
     def piece(self, token: int) -> str:
         return self.theirs.convert_ids_to_tokens(token)

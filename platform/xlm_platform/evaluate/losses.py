@@ -14,7 +14,7 @@ from xlm_models.inference import BATCH_TOKENS, Pretrained
 from xlm_models.objectives import make_batch
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import Tokenizer
-from xlm_platform.evaluate.codes import embedded_as
+from xlm_platform.corpus.codes import embedded_as
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.transfer import Results
 
@@ -84,5 +84,5 @@ def _length_bits(lengths: Sequence[int]) -> float:
 
 
 def _unspelled_bytes(tokenizer: Tokenizer, text: str, pieces: Sequence[int]) -> int:
-    spelled = "".join(tokenizer.spelling(piece) for piece in pieces if piece != tokenizer.ids.unk)
+    spelled = tokenizer.decode([piece for piece in pieces if piece != tokenizer.ids.unk])
     return len("".join((Counter(text) - Counter(spelled)).elements()).encode())

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.codes import matching
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.aligned import Aligned, load_aligned
-from xlm_platform.evaluate.codes import matching
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
 from xlm_platform.job import Job

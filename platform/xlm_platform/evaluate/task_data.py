@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,19 +11,15 @@ import numpy as np
 from xlm_models.config import Task
 from xlm_models.errors import UserError
 from xlm_platform.console import note
-from xlm_platform.corpus.formats import uncompressed
-from xlm_platform.corpus.layouts import as_code, is_beside_the_corpus
-from xlm_platform.corpus.listing import Listed, list_files
-from xlm_platform.evaluate.codes import matching
+from xlm_platform.corpus.codes import chosen, matching
 from xlm_platform.evaluate.metrics import metrics_for
-from xlm_platform.evaluate.task_formats import Example, read_task_file
+from xlm_platform.evaluate.task_formats import Example, TaskFile, read_task_file
+from xlm_platform.evaluate.task_paths import SPLITS, Found, find_task_files
 from xlm_platform.task_job import TaskData
 
 MAX_FILE_BYTES = 1 << 31  # A task is held in memory. All of MultiNLI is a quarter of this.
 MAX_LABELS = 10_000
-_SPLITS = {"train": "train", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev", "test": "test"}
-_SPLIT = re.compile(rf"(?:^|[-_.])({'|'.join(_SPLITS)})(?=$|[-_.])")
-_SUFFIXES = ("tsv", "conllu", "conll", "txt", "jsonl", "csv", "bio", "")  # Of one file in several, the first is read.
+_MOST_SHARED, _SHORTEST_COPY = 0.2, 40  # Published sets share a few short texts between their splits.
 
 Split = dict[str, list[Example]]
 
@@ -40,19 +36,7 @@ class Dataset:
 
 def load_dataset(settings: TaskData) -> Dataset:
     """With no dev file, a tenth of the training examples serve. With no test files, dev serves as the test."""
-    splits: dict[str, Split] = {name: defaultdict(list) for name in ("train", "dev", "test")}
-    kinds, metric = {}, None
-    for file, split, language in _files(settings):
-        if (read := read_task_file(file.location, settings.kind)).examples:
-            kinds[read.kind if read.kind == "tagging" else len(read.examples[0].texts), read.kind] = file
-            metric = metric or read.metric
-        for example in read.examples:
-            if _is_wanted(code := example.language or language, split, settings):
-                splits[split][code].append(example)
-    if len(kinds) > 1:
-        one, other, *_ = kinds.values()
-        raise UserError(f"{one.location} and {other.location} are not of the same task. Point at one task's files.")
-    train, dev, test = (dict(sorted(own.items())) for own in splits.values())
+    (train, dev, test), first = _read(settings)
     if not (
         source := matching(settings.source or "en", train)
         or (None if settings.source or len(train) != 1 else min(train))
@@ -62,8 +46,10 @@ def load_dataset(settings: TaskData) -> Dataset:
     if not test:
         note("With no labelled test files, the dev files are the test, and dev is cut from the training examples.")
         dev, test = {}, dev
-    if (missing := [code for code in settings.languages or () if not matching(code, test)]) or not test:
+    if (missing := [code for code in settings.languages or () if not chosen([code], test)]) or not test:
         raise UserError(f"The task has no labelled test or dev examples{f' in {missing[0]}' if test else ''}.")
+    if settings.languages:  # The source language stays, since the gap is measured from it.
+        train, test = ({c: own[c] for c in chosen([source, *settings.languages], own)} for own in (train, test))
 
     train = {source: train[source]} if settings.protocol == "cross-lingual" else train
     if settings.protocol != "cross-lingual" and (untranslated := [code for code in test if not matching(code, train)]):
@@ -71,12 +57,13 @@ def load_dataset(settings: TaskData) -> Dataset:
             f"{settings.protocol} needs training examples in {', '.join(untranslated[:5])}. "
             "Add them, or set task.languages."
         )
-    task = _task(settings.kind or next(iter(kinds))[1], train, [dev, test])
+    task = _task(settings.kind or first.kind, train, [dev, test])
     dev = {code: dev.get(matching(code, dev) or code, []) for code in train}
     for code in (code for code in train if not dev[code]):
         train[code], dev[code] = _cut_dev(train[code])
-    if (metric := settings.metric or metric or metrics_for(task)[0]) not in metrics_for(task):
+    if (metric := settings.metric or first.metric or metrics_for(task)[0]) not in metrics_for(task):
         raise UserError(f"task.metric is {metric}, and this task has {', '.join(metrics_for(task))}.")
+    _refuse_overlap([train, dev], test)
     limits = (settings.max_train, settings.max_test, settings.max_test)
     return Dataset(
         task,
@@ -128,58 +115,40 @@ def _task(kind: str, train: Split, others: Sequence[Split]) -> Task:
     return Task("classification", tuple(labels))
 
 
-def _is_wanted(code: str, split: str, settings: TaskData) -> bool:
-    is_source = matching(code, [settings.source or "en"])
-    if split != "test" and is_source:
-        return True
-    return settings.languages is None or matching(code, settings.languages) is not None
+def _read(settings: TaskData) -> tuple[list[Split], TaskFile]:
+    """The splits, and the first training file for what it says of the task."""
+    splits: dict[str, Split] = {name: defaultdict(list) for name in SPLITS}
+    first: tuple[Found, TaskFile] | None = None
+    for found in find_task_files(settings):
+        if found.file.size > MAX_FILE_BYTES:
+            raise UserError(f"{found.file.location} is over {MAX_FILE_BYTES >> 30} GiB. Split it, or take a part.")
+        read = read_task_file(
+            found.file.location, settings.kind, first[1].texts if first and found.split == "test" else None
+        )
+        if not read.examples:
+            continue
+        if found.language and len({example.language for example in read.examples}) > 1:
+            note(f"Not read, since it holds translations into {found.language}: {found.file.location}")
+            continue
+        first = first or (found, read)
+        if (read.kind, read.texts) != (first[1].kind, first[1].texts):
+            raise UserError(
+                f"{first[0].file.location} and {found.file.location} are not of the same task. "
+                "Point at one task's files."
+            )
+        for example in read.examples:
+            code = example.language or found.language or settings.source or "en"
+            splits[found.split][f"{code} {found.part}".strip()].append(example)
+    return [dict(sorted(own.items())) for own in splits.values()], first[1] if first else TaskFile()
 
 
-def _files(settings: TaskData) -> Iterator[tuple[Listed, str, str]]:
-    """Each file with its split and language. task.train, dev and test replace that split of task.data."""
-    for key in ("data", "train", "dev", "test"):
-        for source in getattr(settings, key):
-            found: dict[str, tuple[Listed, str, str]] = {}
-            listed = [file for file in list_files(source.path, f"task.{key}") if not is_beside_the_corpus(file)]
-            for suffix in _SUFFIXES:
-                for file in listed:
-                    path = uncompressed(file.location.path)
-                    stem, dot, own_suffix = path.rpartition("/")[2].rpartition(".")
-                    stem, own_suffix = (stem, own_suffix) if dot else (own_suffix, "")
-                    named = _SPLITS[match[1]] if (match := _SPLIT.search(stem)) else None
-                    split = named if key == "data" else key if file.matched or named == key else None
-                    if split and (own_suffix == suffix or (file.named and not suffix)):
-                        language = source.language or _language(stem, path) or settings.source or "en"
-                        found.setdefault(
-                            path.removesuffix(f".{own_suffix}"),
-                            (file, split, language + " mismatched" * ("mismatched" in stem)),
-                        )
-            if not found:
-                raise UserError(
-                    f"task.{key} found no files in {source.path} "
-                    "named like train.tsv, dev-sw.tsv or en_ewt-ud-test.conllu."
-                )
-            for file, split, language in found.values():
-                if file.size > MAX_FILE_BYTES:
-                    raise UserError(f"{file.location} is over {MAX_FILE_BYTES >> 30} GiB. Split it, or take a part.")
-                unused = (
-                    split == "train"
-                    and settings.protocol == "cross-lingual"
-                    and key == "data"
-                    and _is_other(language, found, settings)
-                )
-                if not (key == "data" and getattr(settings, split)) and not unused:
-                    yield file, split, language
-
-
-def _is_other(language: str, found: dict[str, tuple[Listed, str, str]], settings: TaskData) -> bool:
-    """Whether there is a training file in the source language, and this is not it."""
-    source = matching(settings.source or "en", {code for _, split, code in found.values() if split == "train"})
-    return source not in (None, language)
-
-
-def _language(stem: str, path: str) -> str | None:
-    if treebank := re.match(r"([a-z]{2,3})_\w+-ud-", stem):
-        return treebank[1]
-    before, _, after = _SPLIT.split(stem, 1) if _SPLIT.search(stem) else (stem, "", "")
-    return as_code(after[1:]) or as_code(path.split("/")[-2]) or as_code(before)
+def _refuse_overlap(used: Sequence[Split], test: Split) -> None:
+    seen = {example.texts for split in used for own in split.values() for example in own}
+    for code, own in test.items():
+        if (
+            shared := sum(one.texts in seen for one in own if sum(map(len, one.texts)) > _SHORTEST_COPY)
+        ) > _MOST_SHARED * len(own):
+            raise UserError(
+                f"{shared:,} of the {len(own):,} test examples in {code} are also in train or dev. "
+                "Keep the splits apart."
+            )

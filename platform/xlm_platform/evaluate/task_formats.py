@@ -8,7 +8,7 @@ from typing import Any
 
 from xlm_models.config import TaskKind
 from xlm_models.errors import UserError
-from xlm_platform.corpus.formats import numbered_lines, uncompressed
+from xlm_platform.corpus.formats import numbered_lines, tab_fields, uncompressed
 from xlm_platform.corpus.readers import json_records
 from xlm_platform.storage import Location
 
@@ -33,7 +33,6 @@ _LABELS = {
 }
 _SAME_LABEL = {"contradictory": "contradiction"}
 _NO_MAJORITY = "-"
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 BIO_TAG = re.compile(r"O|[BIES]-\S+")
 
 Line = tuple[int, str]
@@ -52,8 +51,13 @@ class TaskFile:
     kind: TaskKind = "classification"
     metric: str | None = None
 
+    @property
+    def texts(self) -> int:
+        return 1 if self.kind == "tagging" else len(self.examples[0].texts)
 
-def read_task_file(location: Location, kind: TaskKind | None = None) -> TaskFile:
+
+def read_task_file(location: Location, kind: TaskKind | None = None, texts: int | None = None) -> TaskFile:
+    """`texts` is how many an example has, if that is known. A bare file with no more columns has no labels."""
     suffix = uncompressed(location.base_name).rpartition(".")[2].lower()
     if suffix in ("jsonl", "json"):
         return _from_records(location, [(number, record) for number, record, _ in json_records(location)])
@@ -61,21 +65,29 @@ def read_task_file(location: Location, kind: TaskKind | None = None) -> TaskFile
     filled = [(number, line) for number, line in lines if line.strip()]
     if not filled:
         raise UserError(f"{location} is empty.")
+    if filled[0][1].strip().count("\r") > len(filled) - 1:
+        raise UserError(f"{location} ends its lines with CR alone. Save it with LF or CRLF.")
+    lines, filled = ([(number, line.replace("\r", " ")) for number, line in own] for own in (lines, filled))
     if suffix == "conllu":
         return TaskFile(list(_sentences(_conllu_words(location, lines))), "tagging")
     separator = "," if suffix == "csv" else "\t"
+    quoted = suffix == "csv" or all(re.fullmatch('"[^"]*"', name) for name in filled[0][1].split("\t"))
     header = [name.strip(' "').lower() for name in filled[0][1].split(separator)]
     if any(set(names) <= set(header) for names in _TEXTS) and len(header) > 1:
-        rows = _csv_rows(lines, separator) if suffix == "csv" or "category" in header else _tab_rows(filled)
+        rows = _csv_rows(location, lines, separator) if quoted or "category" in header else _tab_rows(filled)
         return _from_records(
             location,
             [(number, dict(zip(header, row, strict=True))) for number, row in _of_width(location, rows, len(header))][
                 1:
             ],
         )
+    if texts and all(len(line.split("\t")) == texts for _, line in filled) and not _looks_tagged(lines, filled):
+        return TaskFile()
     if kind == "tagging" or (kind is None and _looks_tagged(lines, filled)):
-        return TaskFile(list(_sentences(_tagged_words(location, lines))), "tagging")
-    return _without_header(location, list(_tab_rows(filled)))
+        prefixes = {line.partition(":")[0] if ":" in line else "" for _, line in filled}
+        language = min(prefixes) if len(prefixes) == 1 else ""  # WikiANN writes it before every word.
+        return TaskFile(list(_sentences(_tagged_words(location, lines, language), language or None)), "tagging")
+    return _without_header(location, list(_csv_rows(location, lines, separator) if quoted else _tab_rows(filled)))
 
 
 def _from_records(location: Location, records: Sequence[tuple[int, Mapping[str, Any]]]) -> TaskFile:
@@ -94,7 +106,7 @@ def _from_records(location: Location, records: Sequence[tuple[int, Mapping[str, 
 
 def _without_header(location: Location, rows: Sequence[tuple[int, list[str]]]) -> TaskFile:
     """XTREME's pair and label, a text and its label, or CoLA's source, label, judgement and sentence."""
-    width = len(rows[0][1])
+    width = max(index for index, cell in enumerate(["x", *rows[0][1]]) if cell.strip())
     cola = width == 4 and rows[0][1][1] in ("0", "1")
     if width not in (2, 3) and not cola:
         raise UserError(
@@ -118,15 +130,20 @@ def _example(
 
 
 def _tab_rows(lines: Iterable[Line]) -> Iterator[tuple[int, list[str]]]:
-    """No quoting. But a field that a spreadsheet has quoted, with its own quotes doubled, can be nothing else."""
-    for number, line in lines:
-        fields = line.split("\t")
-        yield number, [f[1:-1].replace('""', '"') if '""' in f[1:-1] and _QUOTED.fullmatch(f) else f for f in fields]
+    return ((number, tab_fields(line)) for number, line in lines)
 
 
-def _csv_rows(lines: Sequence[Line], separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader((line.replace("\r", " ") + "\n" for _, line in lines), delimiter=separator)
-    return ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
+def _csv_rows(location: Location, lines: Sequence[Line], separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader, done = csv.reader((line + "\n" for _, line in lines), delimiter=separator, strict=True), 0
+    try:
+        for row in reader:
+            done = reader.line_num
+            if any(map(str.strip, row)):
+                yield done, row
+    except csv.Error as error:
+        raise UserError(
+            f"{location}, line {done + 1:,}, has a quote that is out of place or never closed ({error})."
+        ) from None
 
 
 def _of_width(location: Location, rows: Iterable[tuple[int, list[str]]], width: int) -> Iterator[tuple[int, list[str]]]:
@@ -137,9 +154,11 @@ def _of_width(location: Location, rows: Iterable[tuple[int, list[str]]], width: 
 
 
 def _looks_tagged(lines: Sequence[Line], filled: Sequence[Line]) -> bool:
-    fields = [line.split() for _, line in filled[:200]]
+    fields = [line.strip().split("\t" if "\t" in line else None) for _, line in filled[:200]]
     in_sentences = any(not line.strip() for _, line in lines[filled[0][0] : filled[-1][0]])
-    return all(BIO_TAG.fullmatch(own[-1]) for own in fields) or (in_sentences and all(len(own) <= 2 for own in fields))
+    return all(BIO_TAG.fullmatch(own[-1]) for own in fields) or (
+        in_sentences and all(len(own) == 2 for own in fields) and sum(" " in own[0] for own in fields) < len(fields) / 2
+    )
 
 
 def _conllu_words(location: Location, lines: Iterable[Line]) -> Iterator[tuple[str, str] | None]:
@@ -152,10 +171,8 @@ def _conllu_words(location: Location, lines: Iterable[Line]) -> Iterator[tuple[s
                 yield fields[1], fields[3]
 
 
-def _tagged_words(location: Location, lines: Sequence[Line]) -> Iterator[tuple[str, str] | None]:
-    """The word is the first field and the tag the last. WikiANN writes the language before every word."""
-    prefixes = {line.partition(":")[0] if ":" in line else "" for _, line in lines if line.strip()}
-    prefix = f"{prefixes.pop()}:" if len(prefixes) == 1 else ""
+def _tagged_words(location: Location, lines: Sequence[Line], language: str) -> Iterator[tuple[str, str] | None]:
+    """The word is the first field and the tag the last."""
     for number, line in lines:
         fields = line.rstrip(" \t").split("\t" if "\t" in line.rstrip(" \t") else " ")
         if not line.strip() or fields[0] == "-DOCSTART-":
@@ -163,14 +180,14 @@ def _tagged_words(location: Location, lines: Sequence[Line]) -> Iterator[tuple[s
         elif len(fields) < 2:
             raise UserError(f"{location}, line {number:,}, should hold a word and its tag.")
         else:
-            yield fields[0].removeprefix(prefix), fields[-1].strip()
+            yield fields[0].removeprefix(f"{language}:" if language else ""), fields[-1].strip()
 
 
-def _sentences(words: Iterable[tuple[str, str] | None]) -> Iterator[Example]:
+def _sentences(words: Iterable[tuple[str, str] | None], language: str | None = None) -> Iterator[Example]:
     sentence: list[tuple[str, str]] = []
     for word in [*words, None]:
         if word:
             sentence.append(word)
         elif sentence:
-            yield Example(tuple(text for text, _ in sentence), tuple(tag for _, tag in sentence))
+            yield Example(tuple(text for text, _ in sentence), tuple(tag for _, tag in sentence), language)
             sentence = []

@@ -16,7 +16,7 @@ def load_texts(path: str, languages: Sequence[str] | None = None, language: str 
     """The lines with the lowest hashes, in that order. `language` is that of all the files."""
     data = Data.model_validate({"text": {"path": path, "language": language}})
     lowest: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    for file in in_languages(find_text(data.text, data, "data.valid")[0], languages):
+    for file in in_languages(find_text(data.text, data, "The text to score")[0], languages):
         for block in READERS[file.format](file):
             code, (text, hashes) = "".join(file.languages) or block.language or file.guess or "", clean(block.lines)
             rows = set(zip(hashes.tolist(), text.to_pylist(), strict=True))

@@ -8,8 +8,8 @@ import numpy as np
 
 from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
+from xlm_platform.corpus.codes import embedded_as
 from xlm_platform.evaluate.aligned import Aligned
-from xlm_platform.evaluate.codes import embedded_as
 from xlm_platform.evaluate.metrics import measure
 from xlm_platform.evaluate.task_data import Dataset
 from xlm_platform.evaluate.task_formats import Example
@@ -62,6 +62,8 @@ def probe(model: Pretrained, dataset: Dataset, layer: int) -> Results:
         return measure(task, [one.labels for one in examples], [[str(guess)] for guess in guesses])
 
     train, dev = dataset.train[source], dataset.dev[source]
+    if len({example.labels for example in train}) < 2:
+        raise UserError(f"The {len(train)} training examples all have one label. Take more of them.")
     scaler, labels = (
         StandardScaler(),
         np.array([one.labels[0] for one in train], float if task.kind == "regression" else str),

@@ -18,7 +18,7 @@ from xlm_platform.tracking import Tracker, metric_name, tracking_uri
 from xlm_platform.train.checkpoint import Checkpoints
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
 from xlm_platform.train.run import exclusively, refuse_changes, run_folder
-from xlm_platform.train.stored_model import BEST, Best, identity_of
+from xlm_platform.train.stored_model import BEST, Best
 
 _RECORD, _OUTCOME = "finetune.json", "outcome.json"
 _FREE = (
@@ -57,8 +57,8 @@ def finetune(job: FinetuneJob) -> Finetuned:
         {code: [(one.texts, one.labels) for one in own] for code, own in split.items()}
         for split in (dataset.train, dataset.dev, dataset.test)
     ]
-    settings |= {"the examples' digest": key_of(examples), "model.from": identity_of(job.model.origin)}
     trials = trials_of(job, dataset)
+    settings |= {"the examples' digest": key_of(examples), "model.from": trials[0].identity}
     with exclusively(folder), Runtime(storage) as runtime:
         if Checkpoints.of(folder).any():
             raise UserError(f"{folder} is a pretraining run. Use name=OTHER.")
@@ -77,9 +77,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
                 {key: value for key, value in job.flat().items() if value and not key.startswith("tracking.")}
             )
             if pending := [
-                trial
-                for trial in trials
-                if trial.name not in done or (trial.model != job.model.origin and done[trial.name].trial != trial)
+                trial for trial in trials if trial.name not in done or done[trial.name].trial.identity != trial.identity
             ]:
                 runtime.start()
                 from xlm_platform.train.launch import on_ray  # Ray reads its settings when it is imported.

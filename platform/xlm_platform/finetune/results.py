@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xlm_platform.evaluate.codes import matching
+from xlm_platform.corpus.codes import matching
 from xlm_platform.evaluate.task_data import Dataset
 from xlm_platform.task_job import FinetuneJob
+from xlm_platform.train.stored_model import pinned
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Trial:
 
     name: str  # Its folder in the run.
     model: str
+    weights: str  # A run that is still training has become one checkpoint.
+    identity: str
     seed: int
     train: list[str]
     test: list[str]
@@ -56,9 +59,10 @@ def trials_of(job: FinetuneJob, dataset: Dataset) -> list[Trial]:
             (f"-{index}", [code], [c for c in dataset.test if matching(c, dataset.train) == code])
             for index, code in enumerate(dataset.train)
         ]
+    pins = {model: pinned(model) for model in [job.model.origin, *(job.model.baselines or ())]}
     return [
-        Trial(f"{f'baseline{number}-' if number else ''}seed{seed}{suffix}", model, seed, train, test)
-        for number, model in enumerate([job.model.origin, *(job.model.baselines or ())])
+        Trial(f"{f'baseline{number}-' if number else ''}seed{seed}{suffix}", model, *pins[model], seed, train, test)
+        for number, model in enumerate(pins)
         for seed in range(job.train.seed, job.train.seed + job.train.seeds)
         for suffix, train, test in groups
         if test

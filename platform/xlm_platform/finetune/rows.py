@@ -8,8 +8,10 @@ import numpy as np
 from xlm_models.batch import IGNORED, Batch, padded
 from xlm_models.config import EncoderConfig, Task
 from xlm_models.tokenizers import Tokenizer
-from xlm_platform.evaluate.codes import embedded_as
+from xlm_platform.corpus.codes import embedded_as
 from xlm_platform.evaluate.task_formats import Example
+
+_TEXTS_AT_ONCE = 50_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +32,13 @@ def task_rows(
         min(seq_len, config.max_len) - 2,
         {name: i for i, name in enumerate(task.labels)},
     )
-    stream = tokenizer.encode_stream([text for example in examples for text in example.texts], threads=-1)
-    parts = (part[:-1].tolist() for part in np.split(stream, np.flatnonzero(stream == ids.eos) + 1))
+    every = [text for example in examples for text in example.texts]
+    encode = (
+        tokenizer.encode_words if task.kind == "tagging" else lambda some: [row[1:-1] for row in tokenizer.encode(some)]
+    )
+    parts = (
+        part for start in range(0, len(every), _TEXTS_AT_ONCE) for part in encode(every[start : start + _TEXTS_AT_ONCE])
+    )
     rows = []
     for number, example in enumerate(examples):
         texts = [next(parts) for _ in example.texts]

@@ -130,7 +130,7 @@ def _fine_tune(
 
     def save(done: int, scores: Scores, rate: float) -> str:
         nonlocal chosen
-        if not watch.stale or not best:
+        if not best or (watch.loss(scores) or 0.0) < (chosen.valid_loss or 0.0):
             best.update({name: value.to("cpu", copy=True) for name, value in model.state_dict().items()})
             chosen = replace(chosen, step=done, valid=scores, valid_loss=watch.loss(scores))
         chosen = replace(chosen, tokens_per_second=rate)
@@ -155,7 +155,7 @@ def _fine_tune(
 
 
 def _new_model(job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.device) -> tuple[TaskModel, Tokenizer]:
-    loaded = load_any(trial.model, device)
+    loaded = load_any(trial.weights, device)
     if loaded.model.config.causal:
         raise UserError(f"{trial.model} was trained with CLM alone, so its first token sees nothing. Use one with MLM.")
     if isinstance(loaded.model, ForeignModel):

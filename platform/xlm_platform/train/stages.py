@@ -1,7 +1,6 @@
 """The batch size and the mixture of each stretch of a run: alpha, weights, late languages and the cap on passes."""
 
-import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -50,7 +49,6 @@ def rows_used(plan: Plan, step: int) -> dict[str, int]:
 def next_stages(job: Job, corpus: Corpus, plan: Plan) -> list[Stage]:
     """Up to train.steps. After earlier phases they go on with the last batch size and alpha, and all languages."""
     data, end = job.data, job.train.steps
-    _check_names(data, [*corpus.codes, *corpus.pairs])
     start, budget = plan.end if plan.phases else 0, source_rows(plan, corpus)
     rows, alpha = Schedule.of(job.train.batch_size, 0, end), Schedule.of(data.alpha, 0, end)
     joins = {code: round(offset(place, end)) for code, place in data.join_at.items()}
@@ -63,17 +61,20 @@ def next_stages(job: Job, corpus: Corpus, plan: Plan) -> list[Stage]:
     def mixtures(sizes: Mapping[str, float], of_steps: float) -> list[dict[str, float]]:
         sides = {name: corpus.pairs[name].languages if name in plan.pair_rows else [name] for name in sizes}
         since = {name: max(joins.get(code, 0) for code in own) for name, own in sides.items()}
+        left = {name: max(0.0, (data.max_passes or 0) * budget[name] - used.get(name, 0)) for name in sizes}
         mixed = []
-        for first, last, _ in steps:
+        for first, last, batch_size in steps:
             present = {name: size for name, size in sizes.items() if since[name] <= first}
             if sizes and not present:
                 raise UserError(f"data.join_at leaves none of {', '.join(list(sizes)[:5])} for step {first:,}.")
             shares = _weighted(data, present) or temperature_shares(present, alpha.at((first + last) // 2))
             if data.max_passes and of_steps:
-                # A source's allowance is spread evenly over the steps in which it takes part.
-                total = {name: of_steps * sum((b - a) * n for a, b, n in steps if a >= since[name]) for name in present}
-                left = {name: max(0.0, data.max_passes * budget[name] - used.get(name, 0)) for name in present}
-                shares = _within(shares, {name: left[name] / total[name] for name in present}, data.max_passes)
+                here, to_come = (
+                    of_steps * (last - first) * batch_size,
+                    of_steps * sum((b - a) * n for a, b, n in steps if a >= first),
+                )
+                shares = _within(shares, left, here, to_come, data.max_passes)
+                left |= {name: left[name] - share * here for name, share in shares.items()}
             mixed.append(dict.fromkeys(sizes, 0.0) | shares)
         return mixed
 
@@ -102,18 +103,13 @@ def _weighted(data: Data, present: Mapping[str, float]) -> dict[str, float]:
     return normalised({name: data.weights[name] for name in present})
 
 
-def _within(shares: dict[str, float], caps: dict[str, float], max_passes: float) -> dict[str, float]:
-    if (room := sum(caps.values())) < 1 - 1e-9:
+def _within(
+    shares: dict[str, float], left: dict[str, float], here: float, to_come: float, max_passes: float
+) -> dict[str, float]:
+    """A source's rows that are `left` are spread evenly over those to come, or sooner if these need them."""
+    if (room := sum(left[name] for name in shares)) < here * (1 - 1e-9):
         raise UserError(
-            f"At data.max_passes={max_passes:g} the text lasts for only {room:.1%} of the planned steps. "
+            f"At data.max_passes={max_passes:g} the text lasts for only {room / to_come:.1%} of the steps to come. "
             "Raise it, lower train.steps, or add text."
         )
-    return capped(shares, caps)
-
-
-def _check_names(data: Data, known: Sequence[str]) -> None:
-    """With data.languages, a job may keep settings for languages that it leaves out."""
-    for key, names in [("weights", list(data.weights)), ("join_at", list(data.join_at))]:
-        if not data.languages and (unknown := [name for name in names if name not in known]):
-            nearest = ", ".join(difflib.get_close_matches(unknown[0], known, 5, 0))
-            raise UserError(f"data.{key} has {unknown[0]}, and the corpus does not. The nearest there: {nearest}.")
+    return capped(shares, {name: max(0.0, left[name]) / min(to_come, room) for name in shares})

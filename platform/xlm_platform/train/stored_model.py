@@ -62,19 +62,15 @@ def find_model(model: str | Path | Location, weights: bool = True) -> Checkpoint
     return Exported(_download(name, weights))
 
 
-def identity_of(name: str) -> str:
-    """What changes when the model does: its checkpoint's hashes, its files' sizes and dates, or its hub revision."""
+def pinned(name: str) -> tuple[str, str]:
+    """A name that stays with the model as it is now, and something that changes when its weights do."""
     found = find_model(name, weights=False)
     if isinstance(found, Checkpoint):
-        return key_of(found.record.files)
+        return found.folder.name, key_of(found.record.files)
     if is_hub_name(name, Path.cwd()):
-        return f"{name}@{found.folder.name}"
-    return key_of(
-        [
-            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-            for path in sorted(found.folder.glob("*.safetensors"))
-        ]
-    )
+        return name, f"{name}@{found.folder.name}"
+    files = sorted(found.folder.glob("*.safetensors"))
+    return name, key_of([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
 def find_vocabulary(name: str) -> Tokenizer:

@@ -1,0 +1,48 @@
+"""Language codes are opaque to training. But paths must be told from codes, and en, eng and eng_Latn are one."""
+
+import re
+from collections.abc import Iterable
+
+_CODE = re.compile(r"(?P<code>[a-z]{2,3}([_-]([A-Z][a-z]{3}|[A-Z]{2}|rom|zaw))*)(wiki.*)?")
+_COMMON_WORDS = {"all", "cc", "dev", "doc", "mix", "old", "out", "raw", "src", "tmp", "txt", "val", "web"}
+
+
+def as_code(name: str) -> str | None:
+    """The code, if the name is shaped like one."""
+    match = _CODE.fullmatch(name)
+    return match["code"] if match and name not in _COMMON_WORDS else None
+
+
+def is_surely_a_code(name: str | None) -> bool:
+    """Three bare letters could as well be bbc or ted."""
+    return bool(name and as_code(name) and len(name) != 3)
+
+
+def base_language(code: str) -> str:
+    import langcodes
+
+    try:
+        return langcodes.standardize_tag(code.partition(" ")[0], macro=True).partition("-")[0]
+    except ValueError:
+        return code
+
+
+def matching(code: str, among: Iterable[str]) -> str | None:
+    """That code, or else the only one for the same language."""
+    known = list(among)
+    alike = [other for other in known if base_language(other) == base_language(code)]
+    return code if code in known else alike[0] if len(alike) == 1 else None
+
+
+def chosen(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
+    """What `wanted` means among those codes: each code itself, or else all for the same language."""
+    known = list(among)
+    meant = [
+        [code] if code in known else [o for o in known if base_language(o) == base_language(code)] for code in wanted
+    ]
+    return [code for code in known if any(code in own for own in meant)]
+
+
+def embedded_as(code: str, embedded: Iterable[str]) -> str:
+    """What to call it to a model with language embeddings."""
+    return matching(code, embedded) or code
