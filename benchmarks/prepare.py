@@ -79,12 +79,8 @@ def datasets_map(files: list[Path], scratch: Path, tokenizer_name: str = XLM_R) 
     datasets.disable_progress_bars()
     start, tokenizer = time.perf_counter(), AutoTokenizer.from_pretrained(tokenizer_name)
     text = datasets.Dataset.from_text(list(map(str, files)), cache_dir=str(scratch / "datasets"))
-    text.map(
-        lambda batch: tokenizer(batch["text"], return_attention_mask=False, verbose=False),
-        batched=True,
-        num_proc=CORES,
-        remove_columns="text",
-    )
+    settings = {"return_attention_mask": False, "verbose": False}
+    text.map(tokenizer, input_columns="text", fn_kwargs=settings, batched=True, num_proc=CORES, remove_columns="text")
     return time.perf_counter() - start
 
 

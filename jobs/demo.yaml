@@ -11,3 +11,10 @@ train:
   seq_len: 64
   valid_every: 300
   checkpoint_every: 300
+search:
+  scales:
+    search:               # what `xlm demo --tune` lays over the above
+      data.max_languages: 12
+      train.steps: 200
+      search.seeds: 2
+      search.space: {data.alpha: [0.0, 1.0], vocab.size: [3000, 5000]}

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from xlm_platform.demo import FilledMask
     from xlm_platform.evaluation import Adapted, Evaluation
     from xlm_platform.finetune.command import Finetuned
+    from xlm_platform.search.command import Searched
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
     from xlm_platform.train.run import Run
@@ -38,6 +39,7 @@ __all__ = [
     "UserError",
     "adapt",
     "demo",
+    "demo_search",
     "evaluate",
     "export",
     "finetune",
@@ -47,6 +49,7 @@ __all__ = [
     "plan",
     "prepare",
     "train",
+    "tune",
     "ui",
 ]
 
@@ -80,6 +83,14 @@ def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
     from xlm_platform.train.pretrain import pretrain
 
     return pretrain(checked)
+
+
+def tune(job: JobLike, overrides: Sequence[str] = ()) -> Searched:
+    """Search the job's `search.space`, or resume that search, and write its report."""
+    checked = load_job(job, overrides)
+    from xlm_platform.search import command
+
+    return command.tune(checked)
 
 
 def finetune(job: JobLike | FinetuneJob, overrides: Sequence[str] = ()) -> Finetuned:
@@ -119,13 +130,26 @@ def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overw
 
 def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tuple[Trained, list[FilledMask]]:
     """Pretrain a tiny model on Django's translations, and fill some masks in held-out lines."""
-    from xlm_platform.demo import fill_held_out, write_demo
+    from xlm_platform.demo import fill_held_out
 
-    name = re.sub(r"[^\w.]+", "-", " ".join(["demo", *overrides]))  # Other settings make another run.
-    job = load_job(write_demo(Path(folder)), [f"name={name[:50]}{key_of(name)[:8] if name[50:] else ''}", *overrides])
-    note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
-    trained = train(job)
+    trained = train(job := _demo_job("demo", overrides, folder))
     return trained, list(fill_held_out(load_model(trained.run), *prepared_corpus(job)))
+
+
+def demo_search(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> Searched:
+    """A small search on the demo's text."""
+    return tune(_demo_job("demo-search", overrides, folder, ["search.scale=search"]))
+
+
+def _demo_job(title: str, overrides: Sequence[str], folder: str | Path, own: Sequence[str] = ()) -> Job:
+    from xlm_platform.demo import write_demo
+
+    name = re.sub(r"[^\w.]+", "-", " ".join([title, *overrides]))  # Other settings make another run.
+    job = load_job(
+        write_demo(Path(folder)), [f"name={name[:50]}{key_of(name)[:8] if name[50:] else ''}", *own, *overrides]
+    )
+    note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
+    return job
 
 
 def load_model(model: str | Path) -> Pretrained:

@@ -48,9 +48,13 @@ def _print(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
 def demo(
     overrides: Overrides = None,
     folder: Annotated[Path, typer.Option(help="Where the text, the job file and the run go.")] = Path("xlm-demo"),
+    search: Annotated[bool, typer.Option("--tune", help="Run a small search instead.")] = False,
     as_json: Json = False,
 ) -> None:
     """Pretrain a tiny model on built-in text in about 100 languages."""
+    if search:
+        _print(api.demo_search(overrides or (), folder), as_json, score_tables.show_searched)
+        return
     trained, filled = api.demo(overrides or (), folder)
     _print(trained, as_json, tables.show_trained)
     if not as_json:
@@ -88,6 +92,12 @@ def plan(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> No
 def train(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Prepare if needed, then train or resume."""
     _print(api.train(job, overrides or ()), as_json, tables.show_trained)
+
+
+@app.command()
+def tune(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Search the job's search.space, or resume, and report what to train."""
+    _print(api.tune(job, overrides or ()), as_json, score_tables.show_searched)
 
 
 @app.command()

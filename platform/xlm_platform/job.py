@@ -3,37 +3,31 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from xlm_models.batch import OBJECTIVES, Objective
 from xlm_models.config import SIZES
 from xlm_models.tokenizers import Kind
 from xlm_platform.schedule import check_places, lowest, offset
-
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return value if value is None or isinstance(value, list | tuple) else [value]
-
-
-Count = Annotated[int, BeforeValidator(_no_bool), Field(gt=0)]
-Whole = Annotated[int, BeforeValidator(_no_bool), Field(ge=0)]
-Number = Annotated[float, BeforeValidator(_no_bool), Field(ge=0)]
-Positive = Annotated[Number, Field(gt=0)]
-Fraction = Annotated[Number, Field(lt=1)]
-Alpha = Annotated[Number, Field(le=1)]
-Text = Annotated[str, Field(min_length=1)]
-Rows = Annotated[Count, Field(le=1 << 17)]
-MaskRate = Annotated[Fraction, Field(gt=0)]
-
-# A number or a schedule. Telling them apart first gives one error, not one for each alternative.
-_KIND = Discriminator(lambda value: "[schedule]" if isinstance(value, dict) else "[number]")
-_NUMBER, _SCHEDULE, _NOT_EMPTY = Tag("[number]"), Tag("[schedule]"), Field(min_length=1)
+from xlm_platform.schema import (
+    KIND,
+    NOT_EMPTY,
+    NUMBER,
+    SCHEDULE,
+    Alpha,
+    Codes,
+    Count,
+    Fraction,
+    MaskRate,
+    Number,
+    Positive,
+    Rows,
+    Section,
+    Text,
+    Whole,
+    listed,
+)
+from xlm_platform.search_section import Search
 
 # Where a recipe departs from the defaults below, which are XLM-R's.
 RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -44,12 +38,6 @@ RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
         "train": {"seq_len": 256, "clip_norm": 5.0, "weight_decay": 0.0, "patience": 10},
     }
 }
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
-    )
 
 
 class Files(Section):
@@ -73,22 +61,22 @@ class Bitext(Files):
     languages: tuple[Text, Text] | None = None
 
 
-Codes = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_listed)]
-Sources = Annotated[list[Source], BeforeValidator(lambda value: _listed(value) or [])]
+Sources = Annotated[list[Source], BeforeValidator(lambda value: listed(value) or [])]
 
 
 class Data(Section):
-    text: Annotated[list[Source], BeforeValidator(_listed), Field(min_length=1)]
-    valid: Sources = []
-    parallel: Annotated[list[Bitext], BeforeValidator(lambda value: _listed(value) or [])] = []
+    text: Annotated[list[Source], BeforeValidator(listed), Field(min_length=1)]
+    valid: Sources = Field(default=[])
+    parallel: Annotated[list[Bitext], BeforeValidator(lambda value: listed(value) or [])] = Field(default=[])
     languages: Codes = None
-    aliases: dict[Text, Text] = {}
-    alpha: Annotated[Annotated[Alpha, _NUMBER] | Annotated[dict[str, Alpha], _NOT_EMPTY, _SCHEDULE], _KIND] = 0.3
+    max_languages: Count | None = None
+    aliases: dict[Text, Text] = Field(default={})
+    alpha: Annotated[Annotated[Alpha, NUMBER] | Annotated[dict[str, Alpha], NOT_EMPTY, SCHEDULE], KIND] = 0.3
     unit: Literal["tokens", "lines"] = "tokens"
-    weights: dict[Text, Positive] = {}
-    join_at: dict[Text, Text] = {}
+    weights: dict[Text, Positive] = Field(default={})
+    join_at: dict[Text, Text] = Field(default={})
     max_passes: Positive | None = None
-    max_bytes: Annotated[Annotated[Count, _NUMBER] | Annotated[dict[Text, Count], _SCHEDULE], _KIND] | None = None
+    max_bytes: Annotated[Annotated[Count, NUMBER] | Annotated[dict[Text, Count], SCHEDULE], KIND] | None = None
     held_out_share: Annotated[Positive, Field(le=0.5)] = 0.05
     held_out_bytes: Annotated[Count, Field(le=1 << 24)] = 1 << 17
 
@@ -126,6 +114,7 @@ class Model(Section):
     layers: Annotated[Count, Field(le=1000)] | None = None
     width: Annotated[Count, Field(le=1 << 16)] | None = None
     heads: Count | None = None
+    parameters: Count | None = None  # In place of the width.
     dropout: Fraction | None = None
     init: Literal["normal", "unigram", "languages"] | None = None
     local_attention: Whole | None = None  # The window of the local layers; 0 for none.
@@ -155,15 +144,13 @@ class Model(Section):
 
 
 class Train(Section):
-    objectives: Annotated[dict[Objective, Number], Field(min_length=1)] = {"mlm": 1}
+    objectives: Annotated[dict[Objective, Number], Field(min_length=1)] = Field(default={"mlm": 1})
     steps: Annotated[Count, Field(le=10**8)] = 100_000
-    batch_size: Annotated[Annotated[Rows, _NUMBER] | Annotated[dict[str, Rows], _NOT_EMPTY, _SCHEDULE], _KIND] = 256
+    batch_size: Annotated[Annotated[Rows, NUMBER] | Annotated[dict[str, Rows], NOT_EMPTY, SCHEDULE], KIND] = 256
     seq_len: Annotated[Count, Field(ge=8, le=1 << 15)] = 512
-    lr: Annotated[Annotated[Positive, _NUMBER] | Annotated[dict[str, Number], _NOT_EMPTY, _SCHEDULE], _KIND] | None = (
-        None
-    )
+    lr: Annotated[Annotated[Positive, NUMBER] | Annotated[dict[str, Number], NOT_EMPTY, SCHEDULE], KIND] | None = None
     mask_rate: (
-        Annotated[Annotated[MaskRate, _NUMBER] | Annotated[dict[str, MaskRate], _NOT_EMPTY, _SCHEDULE], _KIND] | None
+        Annotated[Annotated[MaskRate, NUMBER] | Annotated[dict[str, MaskRate], NOT_EMPTY, SCHEDULE], KIND] | None
     ) = None
     mask_alpha: Alpha = 0.0
     optimizer: Literal["adamw", "muon"] | None = None
@@ -267,6 +254,7 @@ class Job(BaseJob):
     model: Model = Model()
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
+    search: Search = Search()
 
     @model_validator(mode="after")
     def _with_defaults(self) -> Self:
@@ -304,6 +292,10 @@ class Job(BaseJob):
             raise ValueError("train.objectives has tlm, which needs bitext in data.parallel")
         if self.vocab.codes and (self.vocab.kind != "bpe" or self.vocab.size):
             raise ValueError("vocab.codes makes a BPE vocabulary of its own size; leave out vocab.kind and vocab.size")
+        if self.model.parameters and (self.model.width or self.model.heads or self.model.origin):
+            raise ValueError("model.parameters decides the width; leave out model.width, model.heads and model.from")
+        if self.search.score in ("retrieval", "probe") and not getattr(self.evaluate, self.search.score):
+            raise ValueError(f"search.score={self.search.score} needs its data in evaluate.{self.search.score}")
         if (self.vocab.extend or self.vocab.trim) and not (self.model.origin or self.vocab.origin):
             raise ValueError("vocab.extend and vocab.trim change the vocabulary of model.from, which is not given")
         if (self.evaluate.every or 0) % self.train.valid_every:

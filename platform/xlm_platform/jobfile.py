@@ -4,6 +4,7 @@ import difflib
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from xlm_models.errors import UserError
-from xlm_platform.job import BaseJob, Bitext, Files, Job, Section, Source
+from xlm_platform.job import BaseJob, Bitext, Files, Job, Source
+from xlm_platform.schema import Section
 from xlm_platform.storage import SQLITE, absolute
 from xlm_platform.task_job import FinetuneJob
 
@@ -37,7 +39,13 @@ _PATHS += (
     "task.train",
     "task.dev",
     "task.test",
+    "search.task",
+    "search.space",
 )
+
+
+class UnknownSetting(UserError):
+    """A key that no job has, as against a value that does not fit."""
 
 
 class _DatesAreText(SafeConstructor):
@@ -69,21 +77,27 @@ def load(
         settings, folder = {"name": path.stem} | _read(path), path.absolute().parent
     else:
         settings = job.model_dump(exclude_unset=True) if isinstance(job, BaseJob) else dict(job)
-    overridden = set()
+    given: dict[str, Any] = {}
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise UserError(f"{override!r} is not a setting. Write key=value, as in train.steps=50.")
         for dotted, leaf in _leaves(schema, key, _parse(value, override)):
-            settings = _with(settings, dotted.split("."), leaf)
-            overridden.add(dotted)
+            given.pop(dotted, None)
+            given[dotted] = leaf
+    search = _with_all(settings, given).get("search")
+    if isinstance(search, dict) and (isinstance(job, str | Path) or "search.scale" in given):
+        with suppress(KeyError, TypeError, AttributeError):  # The schema says what is wrong.
+            settings = _with_all(settings, search["scales"][search["scale"]])
+    settings, overridden = _with_all(settings, given), set(given)
     if schema is Job and "task" in settings:
         raise UserError("This job has a task section, so it is one for `xlm finetune`.")
     required: dict[str, Any] = {name: {} for name, field in schema.model_fields.items() if field.is_required()}
     try:
         checked = schema.model_validate(required | {key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:
-        raise UserError("\n".join(_explain(schema, one) for one in error.errors())) from None
+        kind = UnknownSetting if any(one["type"] == "extra_forbidden" for one in error.errors()) else UserError
+        raise kind("\n".join(_explain(schema, one) for one in error.errors())) from None
 
     return _with_absolute_paths(checked, lambda key: Path.cwd() if key in overridden else folder)
 
@@ -96,6 +110,8 @@ def _with_absolute_paths(job: Checked, base: Callable[[str], Path]) -> Checked:
     def resolved(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [resolved(key, one) for one in value]
+        if key == "search.space":  # Values of keys that are paths count from where the space was written.
+            return _space_with_paths(value, base(key))
         if isinstance(value, Files):
             return value.model_copy(update={"path": absolute(value.path, base(key))})
         if key == "tracking.uri":
@@ -112,6 +128,14 @@ def _with_absolute_paths(job: Checked, base: Callable[[str], Path]) -> Checked:
         if section and (value := getattr(section, field, None)):
             job = job.model_copy(update={name: section.model_copy(update={field: resolved(key, value)})})
     return job.model_copy(update={"storage": absolute(job.storage, base("storage"))})
+
+
+def _space_with_paths(value: Any, base: Path, is_path: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: _space_with_paths(own, base, key in (*_PATHS, "path")) for key, own in value.items()}
+    if isinstance(value, list):
+        return [_space_with_paths(own, base, is_path) for own in value]
+    return absolute(value, base) if is_path and isinstance(value, str) and not is_hub_name(value, base) else value
 
 
 def write_template(template: str, target: Path) -> None:
@@ -159,6 +183,12 @@ def _leaves(schema: type[BaseJob], key: str, value: Any) -> Iterator[tuple[str, 
         yield from ((f"{key}.{inner}", leaf) for inner, leaf in value.items())
     else:
         yield key, value
+
+
+def _with_all(settings: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    for dotted, value in values.items():
+        settings = _with(settings, dotted.split("."), value)
+    return settings
 
 
 def _with(settings: Any, keys: list[str], value: Any) -> Any:

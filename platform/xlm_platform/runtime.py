@@ -4,21 +4,18 @@ import logging
 import os
 import pickle
 import re
-import secrets
-import site
 import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, Self, TextIO, TypeVar
 
-import psutil
-
 from xlm_models.errors import UserError
 from xlm_platform.console import console, note
+from xlm_platform.embedded import environment, ray_constant, start_embedded
 from xlm_platform.mapping import Work, tracked
 from xlm_platform.storage import Location, without_secrets
 
@@ -33,32 +30,6 @@ _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # Each second, with no dashboard.
 }
-# An embedded Ray shares its cores with training, where each wake-up of an idle process stalls every thread.
-_RESTFUL = {
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_event_stats": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_raylet_check_gc_period_milliseconds": "1000",
-    "RAY_object_manager_timer_freq_ms": "1000",
-}
-
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 class Runtime:
@@ -95,13 +66,13 @@ class Runtime:
         if ray.is_initialized():
             return
         # Under `uv run`, Ray would upload the working directory, corpus and all.
-        self._stack.enter_context(_ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        self._stack.enter_context(ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         address = os.environ.get("RAY_ADDRESS", "")
         self.embedded = address in ("", "local")
         doing = "Starting Ray" if self.embedded else f"Joining Ray at {without_secrets(address)}"
         note(f"{doing}; its log is {self.log}")
         if self.embedded:
-            self._start_embedded()
+            start_embedded(self._stack, self.scratch)
         else:
             self._join(address)
 
@@ -137,39 +108,6 @@ class Runtime:
                 f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."
             ) from None
 
-    def _start_embedded(self) -> None:
-        """On loopback, behind a token, and with no request to the outside."""
-        loopback = socket.if_indextoname(1)
-        closed = {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray would report that reporting is off.
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
-        self._stack.enter_context(environment(closed | _RESTFUL))
-        self._stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
-        import ray
-        from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
-
-        forget_token = AuthenticationTokenLoader.instance().reset_cache
-        forget_token()  # Ray keeps the first token that a process sees.
-        self._stack.callback(forget_token)
-        # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.
-        Path(self.scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        home = str(Path.home())
-        before = psutil.Process().children()
-        self._stack.callback(_shut_down, self.scratch, before)
-        with environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": self.scratch}):
-            ray.init(
-                "local",
-                include_dashboard=False,
-                logging_level=logging.INFO,
-                runtime_env={"env_vars": {"HOME": home}},
-                _temp_dir=self.scratch,
-            )
-
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], work: Work) -> Iterator[Result]:
         """`function` of each item, in order, as Ray Data tasks. With no items, Ray is not started."""
         if not items:
@@ -200,35 +138,6 @@ def _move_ray_loggers(source: TextIO, target: TextIO) -> None:
         for handler in logging.getLogger(name).handlers:
             if isinstance(handler, logging.StreamHandler) and handler.stream is source:
                 handler.setStream(target)
-
-
-@contextmanager
-def _ray_constant(name: str, value: bool) -> Iterator[None]:
-    """Ray reads some variables once, on import, which may have happened already."""
-    from ray._private import ray_constants
-
-    before = getattr(ray_constants, name)
-    setattr(ray_constants, name, value)
-    try:
-        yield
-    finally:
-        setattr(ray_constants, name, before)
-
-
-def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
-    """`ray.shutdown` ends Ray's daemons and leaves their workers to notice, which a busy one does not."""
-    import ray
-
-    started = []
-    for child in set(psutil.Process().children()) - set(older_children):
-        with suppress(psutil.NoSuchProcess):
-            if any(scratch in argument for argument in child.cmdline()):
-                started += [child, *child.children(recursive=True)]
-    ray.shutdown()
-    for process in started:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(started, timeout=2)
 
 
 def _or_mistake(function: Callable[[Item], Result], item: Item) -> Result | UserError:

@@ -1,7 +1,8 @@
-"""The results of evaluating, fine-tuning and adapting, for people to read."""
+"""The results of evaluating, fine-tuning, searching and adapting, for people to read."""
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from xlm_platform.tables import out, show_measures, table
@@ -9,6 +10,7 @@ from xlm_platform.tables import out, show_measures, table
 if TYPE_CHECKING:
     from xlm_platform.evaluation import Adapted, Evaluation
     from xlm_platform.finetune.command import Finetuned
+    from xlm_platform.search.command import Searched
 
 _NO_PERCENTAGES = ("loss", "bits_per_byte")
 
@@ -63,6 +65,18 @@ def show_finetuned(result: Finetuned) -> None:
     for warning in (warning for one in (result, *baselines) for warning in one.warnings):
         out.print(warning)
     out.print(f"Run: {result.run}")
+
+
+def show_searched(result: Searched) -> None:
+    from xlm_platform.search.plots import label
+
+    rows = (
+        [label(point.params), *(f"{value:.4f}" for value in point.summary.values())] for point in result.points[:20]
+    )
+    table([result.scoring.name.replace("_", " "), *result.points[0].summary], rows)
+    counts = Counter(trial.status for trial in result.trials)
+    out.print(f"\nTrials: {', '.join(f'{count} {status}' for status, count in counts.items())}. {result.verdict}")
+    out.print(f"Report: {result.report}\nThe best point, for `xlm train`: {result.best_job}")
 
 
 def show_adapted(result: Adapted) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from xlm_models.config import TaskKind
-from xlm_platform.job import BaseJob, Codes, Count, Fraction, Number, Positive, Section, Sources, Text, Whole
+from xlm_platform.job import BaseJob, Sources
+from xlm_platform.schema import Codes, Count, Fraction, Number, Positive, Section, Text, Whole
 
 Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman", "entity_f1"]
 
@@ -20,6 +21,7 @@ class TaskData(Section):
     kind: TaskKind | None = None
     metric: Metric | None = None
     protocol: Literal["cross-lingual", "translate-train", "translate-train-all"] = "cross-lingual"
+    score_on: Literal["test", "dev"] = "test"
     max_train: Count | None = None  # Examples of each language.
     max_test: Count | None = None  # The same, for dev too.
 

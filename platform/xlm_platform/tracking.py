@@ -1,5 +1,6 @@
 """MLflow: one run's records, and the UI. Nothing here calls any address but the tracking server's."""
 
+import copy
 import json
 import os
 import re
@@ -27,7 +28,7 @@ from xlm_platform.storage import SQLITE, Location, without_secrets
 _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_LOGGING_LEVEL": "ERROR"}
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}  # Its own retries hold a call for four minutes.
 _RETRY_SECONDS = 30
-_MODEL_REQUIREMENTS = ("torch", "numpy", "safetensors", "sentencepiece", "protobuf")
+_MODEL_REQUIREMENTS = ("torch", "numpy", "pyarrow", "safetensors", "sentencepiece", "protobuf")
 
 
 def tracking_uri(storage: Location, configured: str | None) -> str:
@@ -59,6 +60,9 @@ class Tracker:
             self.run = found or self.client.create_run(self._experiment(uri, storage, experiment), run_name=name)
         except (MlflowException, ImportError) as error:  # A database may lack its driver.
             raise UserError(without_secrets(f"Cannot use MLflow at {uri}: {error}\nCheck tracking.uri.")) from None
+        self._open()
+
+    def _open(self) -> None:
         self.run_id, self.experiment_id = self.run.info.run_id, self.run.info.experiment_id
         self.client.update_run(self.run_id, "RUNNING")
         self._last_step = {metric.key: metric.step for metric in self.run.data.to_proto().metrics}
@@ -69,8 +73,40 @@ class Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        status = "FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED"
+        self.close("FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED")
+
+    def child(self, key: str, name: str) -> "Tracker":
+        """The nested run with that key, new or reopened. If MLflow is away, one that records nothing."""
+        from mlflow import MlflowException
+
+        child = copy.copy(self)
+        try:
+            found = self._children(f"tags.trial = '{key}'")
+            tags = {"mlflow.parentRunId": self.run_id, "trial": key}
+            child.run = found[0] if found else self.client.create_run(self.experiment_id, tags=tags, run_name=name)
+            child._open()
+        except MlflowException:
+            child._waiting = deque(maxlen=0)
+        return child
+
+    def close_children(self, statuses: Mapping[str, str]) -> None:
+        """Those that are still open, by their keys."""
+
+        def close() -> None:
+            for run in self._children("attributes.status = 'RUNNING'"):
+                self.client.set_terminated(run.info.run_id, statuses.get(run.data.tags.get("trial"), "KILLED"))
+
+        self._send(close)
+
+    def _children(self, condition: str) -> list[Any]:
+        return self.client.search_runs(
+            [self.experiment_id], f"tags.mlflow.parentRunId = '{self.run_id}' AND {condition}"
+        )
+
+    def close(self, status: str, reason: str | None = None) -> None:
         self._retry_at = 0.0
+        if reason:
+            self._send(lambda: self.client.set_tag(self.run_id, "reason", without_secrets(reason)[:2000]))
         self._send(lambda: self.client.set_terminated(self.run_id, status))
         if self._waiting:
             note(f"MLflow missed the last {len(self._waiting):,} records. The checkpoints are whole.")

@@ -2,6 +2,7 @@ import unicodedata
 from collections import Counter
 
 import pytest
+from sentencepiece import SentencePieceProcessor
 
 from xlm_models.errors import UserError
 from xlm_models.tokenizers.alphabet import count_characters
@@ -57,3 +58,12 @@ def test_the_smallest_size_is_named_and_works():
     with pytest.raises(UserError, match=r"too small for this text's 10 letters.*at least 16"):
         learn_unigram(lines, {"x": count_characters(lines)}, 15)
     assert learn_unigram(lines, {"x": count_characters(lines)}, 16).size == 16
+
+
+def test_word_by_word_gives_sentencepieces_ids_but_for_ties(tokenizer, real_lines):
+    lines = ["", " a  b ", "\u200b", "x¨y \x01 z", *(line for own in real_lines.values() for line in own[:200])]
+    whole = SentencePieceProcessor(model_proto=tokenizer.files["sentencepiece.model"])
+    for line, ours in zip(lines, tokenizer.encode(lines), strict=True):
+        theirs = [token + 1 if token else 3 for token in whole.encode(unicodedata.normalize("NFKC", line))]
+        assert sorted(ours[1:-1]) == sorted(theirs)
+        assert tokenizer.decode(ours) == tokenizer.decode(theirs)

@@ -15,6 +15,8 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from xlm_platform.jobfile import load_job
+from xlm_platform.search.records import Trials
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoints
 
@@ -173,6 +175,35 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
         assert json.load(response)["run"]["info"]["status"] == "FINISHED"
     assert shell.listening(psutil.Process(server.pid)) == {"127.0.0.1"}
     stop(server, signal.SIGTERM, 10)
+    shell.assert_quiet()
+
+
+def test_a_killed_search_resumes_with_no_finished_trial_run_again(shell):
+    space = "search.space={train.lr: [3e-3, 1e30, 1e-3, 3e-4, 1e-4, 3e-5]}"
+    command = ["tune", "job.yaml", "name=search", "cluster.workers=1", "train.steps=300", "train.clip_norm=1e30", space]
+    trials = Trials(Location.of(shell.storage) / "search" / "trials")
+    process = shell.start(*command)
+    wait_for(lambda: process.poll() is not None or any(trial.status == "finished" for trial in trials.all()))
+    for one in [process, *shell.processes()]:
+        with suppress(psutil.NoSuchProcess):
+            one.kill()
+    process.communicate()
+    before = [trial for trial in trials.all() if trial.status != "running"]
+    assert before
+
+    result = json.loads(shell.run(*command, "search.seeds=2", "search.trials=3", "--json")[0])
+    assert [trial["status"] for trial in result["trials"]] == ["finished"] * 2 + ["failed"] * 2 + ["finished"] * 2
+    assert [trials.get(trial) for trial in before] == before
+    assert result["best"]["params"] == {"train.lr": 3e-3}
+    assert load_job(result["best_job"]).train.lr == 3e-3
+
+    client = MlflowClient(f"sqlite:///{shell.storage}/mlflow.db")
+    parent = client.get_run(result["mlflow_run_id"])
+    children = client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId = '{parent.info.run_id}'")
+    assert len({child.data.tags["trial"] for child in children}) == len(children) >= 6
+    assert "RUNNING" not in {run.info.status for run in [parent, *children]}
+    assert "report/report.html" in {file.path for file in client.list_artifacts(parent.info.run_id, "report")}
+    assert not shell.processes()
     shell.assert_quiet()
 
 

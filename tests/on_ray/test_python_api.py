@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import ray
 import transformers
 from mlflow import MlflowClient
 from torch.testing import assert_close
@@ -159,3 +160,13 @@ def test_fine_tuning_with_more_seeds_runs_only_the_new_ones(trained, tmp_path):
     )
     with pytest.raises(api.UserError, match=r"train\.lr \(was 0\.003, now 0\.1\)"):
         api.finetune(job, ["train.lr=0.1"])
+
+
+def test_a_stopped_trial_of_two_workers_frees_them_for_the_next(small_job, tmp_path):
+    too_many = "{cluster.workers: 5000, train.batch_size: 5000}"
+    sizes = f"[{{train.lr: 3e-3}}, {{train.lr: 1e-9, cluster.workers: 2}}, {too_many}, {{train.lr: 1e-2}}]"
+    settings = ["train.steps=400", "train.checkpoint_every=400", "search.asha=true", "evaluate.max_examples=20"]
+    result = api.tune(small_job("stopping", f"search.space={{kind: {sizes}}}", *settings))
+    assert [trial.status for trial in result.trials] == ["finished", "stopped", "failed", "finished"]
+    assert "needs 5000 workers" in result.trials[2].reason
+    assert ray.get(ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "free").remote(), timeout=60) == "free"

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -49,9 +51,22 @@ class UnigramTokenizer(Tokenizer):
     def encode_stream(self, lines: Sequence[str], threads: int = 1) -> np.ndarray:
         if not lines:
             return np.empty(0, np.int32)
-        texts = [unicodedata.normalize("NFKC", line) for line in lines] if self.nfkc_first else list(lines)
-        own = np.concatenate(self._processor.encode_as_numpy(texts, add_eos=True, num_threads=threads))
-        return self._renumbered[own]
+        texts = [unicodedata.normalize("NFKC", line) for line in lines] if self.nfkc_first else lines
+        array = pa.array(texts, pa.large_string())
+        # No piece crosses a space, so each distinct word is encoded once. That takes half the time.
+        by_line = pc.split_pattern(array, " ", max_splits=None if self._by_words else 0)
+        words = by_line.values.dictionary_encode()
+        pieces = self._processor.encode(words.dictionary.to_pylist(), num_threads=threads)
+        by_word = pa.array(pieces, pa.large_list(pa.int32())).take(words.indices)
+        line_ends = by_word.offsets.to_numpy()[by_line.offsets.to_numpy()[1:]]
+        return np.insert(self._renumbered[by_word.values.to_numpy()], line_ends, self.ids.eos)
+
+    @functools.cached_property
+    def _by_words(self) -> bool:
+        """A user's own model may have been trained to join words."""
+        spec = self.proto.normalizer_spec
+        usual = spec.add_dummy_prefix and spec.remove_extra_whitespaces and spec.escape_whitespaces
+        return usual and not any("▁" in piece.piece[1:] for piece in self.proto.pieces)
 
     def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
         processor = self._processor if opens_word else self._inside_words

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.bitext import find_bitext
@@ -112,6 +114,11 @@ def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gather
     if sum(own.lines for own, _ in valid.values()) > MAX_VALID_LINES:
         raise UserError(f"data.valid has over {MAX_VALID_LINES:,} lines. A few thousand for each language are plenty.")
 
+    if data.max_languages and len(text) > data.max_languages:
+        kept = _spread_over_sizes(sorted(text, key=lambda key: -text[key][0].size))[: data.max_languages]
+        text = {key: own for key, own in text.items() if key in kept}
+        parallel = {key: own for key, own in parallel.items() if all((code,) in kept for code in key)}
+
     gathered = {}
     for key, (own, empty) in text.items():
         cap = data.max_bytes.get(key[0]) if isinstance(data.max_bytes, dict) else data.max_bytes
@@ -146,6 +153,15 @@ def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> dict[Key,
         if not merged[key][0].shards:
             raise _no_text(origin[key], " or ".join(key))
     return merged
+
+
+def _spread_over_sizes(ranked: Sequence[Key]) -> list[Key]:
+    """The largest, the smallest, and then always the one furthest in rank from those before it."""
+    order, distance = [], np.full(len(ranked), np.inf)
+    for _ in ranked:
+        order.append(ranked[place := int(distance.argmax())])
+        distance = np.minimum(distance, abs(np.arange(len(ranked)) - place))
+    return order
 
 
 def _no_text(file: RawFile, language: str) -> UserError:

@@ -19,7 +19,7 @@ from xlm_platform.job import Data, Vocab
 from xlm_platform.mapping import Map, Work, fill
 from xlm_platform.storage import Location
 
-_DATA_KEYS = {"languages", "aliases", "max_bytes", "held_out_share", "held_out_bytes"}
+_DATA_KEYS = {"languages", "max_languages", "aliases", "max_bytes", "held_out_share", "held_out_bytes"}
 
 
 @dataclass(frozen=True)

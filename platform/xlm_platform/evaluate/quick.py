@@ -30,6 +30,7 @@ class QuickMeasures:
     spans: dict[str, list[Span]]
     aligned: Aligned
     dataset: Dataset | None
+    steps: frozenset[int] | None = None  # The validations at which to measure, in place of evaluate.every.
 
     @classmethod
     def of(cls, job: Job, cache: Cache, corpus: Corpus, embedded: tuple[str, ...]) -> QuickMeasures:

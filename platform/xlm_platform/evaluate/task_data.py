@@ -43,7 +43,9 @@ def load_dataset(settings: TaskData) -> Dataset:
     ):
         found = f"There are some in {', '.join(train)}: set task.source." if train else "Name their file in task.train."
         raise UserError(f"The task has no training examples in {settings.source or 'English'}. {found}")
-    if not test:
+    if settings.score_on == "dev":
+        test = dev
+    elif not test:
         note("With no labelled test files, the dev files are the test, and dev is cut from the training examples.")
         dev, test = {}, dev
     if (missing := [code for code in settings.languages or () if not chosen([code], test)]) or not test:
@@ -63,7 +65,7 @@ def load_dataset(settings: TaskData) -> Dataset:
         train[code], dev[code] = _cut_dev(train[code])
     if (metric := settings.metric or first.metric or metrics_for(task)[0]) not in metrics_for(task):
         raise UserError(f"task.metric is {metric}, and this task has {', '.join(metrics_for(task))}.")
-    _refuse_overlap([train, dev], test)
+    _refuse_overlap([train] if settings.score_on == "dev" else [train, dev], test)
     limits = (settings.max_train, settings.max_test, settings.max_test)
     return Dataset(
         task,

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
@@ -15,9 +14,8 @@ from xlm_platform.runtime import Runtime
 from xlm_platform.storage import Location
 from xlm_platform.task_job import FinetuneJob
 from xlm_platform.tracking import Tracker, metric_name, tracking_uri
-from xlm_platform.train.checkpoint import Checkpoints
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
-from xlm_platform.train.run import exclusively, refuse_changes, run_folder
+from xlm_platform.train.run import claim, exclusively, refuse_changes, run_folder
 from xlm_platform.train.stored_model import BEST, Best
 
 _RECORD, _OUTCOME = "finetune.json", "outcome.json"
@@ -60,8 +58,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
     trials = trials_of(job, dataset)
     settings |= {"the examples' digest": key_of(examples), "model.from": trials[0].identity}
     with exclusively(folder), Runtime(storage) as runtime:
-        if Checkpoints.of(folder).any():
-            raise UserError(f"{folder} is a pretraining run. Use name=OTHER.")
+        claim(folder, _RECORD)
         done = {
             child.base_name: found
             for child in folder.children()

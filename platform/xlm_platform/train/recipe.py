@@ -1,9 +1,11 @@
 """What each recipe makes of a job: the encoder, the optimizer and the schedules. docs/recipes.md gives the reasons."""
 
+import bisect
 import math
 from dataclasses import replace
 
 from xlm_models.config import EncoderConfig, Layout, OptimizerConfig
+from xlm_models.errors import UserError
 from xlm_models.objectives import MASK_RATE
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.temperature import normalised
@@ -30,6 +32,30 @@ def encoder_config(job: Job, corpus: Corpus, origin: EncoderConfig | None = None
         objectives=tuple(job.train.objectives),
         languages=tuple(codes) if len(codes) > 1 else (),
     )
+
+
+def sized(job: Job, corpus: Corpus) -> Job:
+    """With the width that comes nearest to model.parameters, in steps of 8, and heads of about 64."""
+    if not (wanted := job.model.parameters) or job.model.width:
+        return job
+
+    def at(width: int) -> Job:
+        heads = min(
+            (n for n in range(1, width // 2 + 1) if width % (2 * n) == 0), key=lambda n: abs(math.log(width / n / 64))
+        )
+        return job.model_copy(update={"model": job.model.model_copy(update={"width": width, "heads": heads})})
+
+    def parameters(width: int) -> int:
+        return encoder_config(at(width), corpus).parameters
+
+    widths = range(8, 1 << 14, 8)
+    above = bisect.bisect(widths, wanted, key=parameters)
+    width = min(widths[max(0, above - 1) : above + 1], key=lambda own: abs(parameters(own) - wanted))
+    if not 0.75 < parameters(width) / wanted < 1.25:
+        raise UserError(
+            f"No width gives model.parameters ({wanted:,}) with this vocabulary. The nearest has {parameters(width):,}."
+        )
+    return at(width)
 
 
 def _new_config(job: Job) -> EncoderConfig:

@@ -41,3 +41,35 @@ def choose_workers(wanted: Cluster, nodes: Sequence[Mapping[str, float]], batch_
             f"The job asks for {count} workers and this machine has {sum(cores)} cores. Lower cluster.workers."
         )
     return Workers(count, 0.25, gpu=False)  # More workers than cores share them.
+
+
+@dataclass(frozen=True)
+class Room:
+    """How a cluster is shared between a search's trials."""
+
+    trials: int  # At once.
+    cpus: int  # For each worker.
+    gpu: bool
+    slots: int  # Workers in all.
+
+    def workers(self, count: int) -> Workers:
+        if count > self.slots:
+            raise UserError(f"It needs {count} workers, and the cluster has room for {self.slots}.")
+        return Workers(count, self.cpus, self.gpu)
+
+
+def room_for_trials(
+    wanted: Cluster, nodes: Sequence[Mapping[str, float]], counts: Sequence[int], trials: float
+) -> Room:
+    """So many that all fit even if each is of the largest kind, and none can wait for another without end."""
+    gpus = sum(int(min(node.get("GPU", 0), node.get("CPU", 0))) for node in nodes)
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    gpu = wanted.device == "gpu" or (wanted.device == "auto" and gpus > 0)
+    if not (slots := gpus if gpu else sum(cores)):
+        raise UserError(
+            f"The cluster has no {'GPU' if gpu else 'core'} for a trial. Add some, or change cluster.device."
+        )
+    largest = max((count for count in counts if count <= slots), default=1)
+    at_once = int(min(trials, slots // largest))
+    cpus = 1 if gpu else max(n for n in range(1, max(cores) + 1) if sum(own // n for own in cores) >= at_once * largest)
+    return Room(at_once, cpus, gpu, slots)

@@ -21,12 +21,12 @@ from xlm_platform.train import recipe
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.train.origin import Origin
 from xlm_platform.train.stopping import Watch
-from xlm_platform.train.stored_model import BEST
 
 RECORD = "run.json"
+_KINDS = {RECORD: "a pretraining run", "finetune.json": "a fine-tuning run", "search.json": "a search"}
 
 # These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
-_FREE_SECTIONS = ("name", "storage", "cluster", "tracking", "evaluate")
+_FREE_SECTIONS = ("name", "storage", "cluster", "tracking", "evaluate", "search")
 _FREE_KEYS = {
     "data.text",
     "data.valid",
@@ -76,6 +76,7 @@ class Run:
     @classmethod
     def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None, origin: Origin | None = None) -> "Run":
         """A stored plan stays as it is. More steps become a phase after it."""
+        job = recipe.sized(job, corpus)
         if stored is None:
             origin, plan = origin or Origin(job), recipe.first_plan(job, corpus)
             if unknown := [name for name in job.train.watch or () if name not in plan.tokens_before(0)]:
@@ -118,7 +119,7 @@ class Run:
 
     def record(self, mlflow_run_id: str) -> RunRecord:
         return RunRecord(
-            _fixed_settings(self.job), self.corpus.digest, self.config, self.optimizer, self.plan, mlflow_run_id
+            fixed_settings(self.job), self.corpus.digest, self.config, self.optimizer, self.plan, mlflow_run_id
         )
 
     def store(self, mlflow_run_id: str) -> None:
@@ -129,16 +130,21 @@ def run_folder(job: BaseJob) -> Location:
     return Location.of(job.storage) / job.name
 
 
+def claim(folder: Location, record: str) -> None:
+    """Refuses a folder that holds another kind of work."""
+    if others := [kind for name, kind in _KINDS.items() if name != record and (folder / name).exists()]:
+        raise UserError(f"{folder} is {others[0]}. Use name=OTHER.")
+
+
 def stored_run(job: Job) -> RunRecord | None:
     """The run that this job would go on with. Until a run has a checkpoint, any job may take its name."""
     folder = run_folder(job)
-    if (folder / BEST).exists():
-        raise UserError(f"{folder} is a fine-tuning run. Use name=OTHER.")
+    claim(folder, RECORD)
     if not Checkpoints.of(folder).any():
         return None
     if (stored := (folder / RECORD).read_record(RunRecord)) is None:
         raise UserError(f"{folder} has checkpoints but no {RECORD}. Restore that file, or use another name.")
-    refuse_changes(job, stored.settings, _fixed_settings(job))
+    refuse_changes(job, stored.settings, fixed_settings(job))
     # A phase that no checkpoint has entered is not yet the past, so a mistaken train.steps can be taken back.
     reached = max((checkpoint.record.step for checkpoint in Checkpoints.of(folder).listed()), default=1)
     stored = replace(stored, plan=replace(stored.plan, phases=[p for p in stored.plan.phases if p.start < reached]))
@@ -170,11 +176,13 @@ def exclusively(folder: Location) -> Iterator[None]:
         yield
 
 
-def _fixed_settings(job: Job) -> dict[str, Any]:
+def fixed_settings(job: Job) -> dict[str, Any]:
     return {
         key: value
         for key, value in job.flat().items()
-        if key not in _FREE_KEYS and key.split(".")[0] not in _FREE_SECTIONS
+        if key not in _FREE_KEYS
+        and key.split(".")[0] not in _FREE_SECTIONS
+        and not (job.model.parameters and key in ("model.width", "model.heads"))
     }
 
 

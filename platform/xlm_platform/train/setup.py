@@ -18,10 +18,10 @@ class Setup:
     origin: Origin
 
     @classmethod
-    def of(cls, job: Job, anew: bool = False) -> "Setup":
+    def of(cls, job: Job, anew: bool = False, quiet: bool = False) -> "Setup":
         """Refuses what it can before anything is written or started."""
         found = find(job.data, Location.of(job.storage).name)
-        tell_passed_over(found.passed_over)
+        tell_passed_over([] if quiet else found.passed_over)
         return cls(found, origin_of(job, anew))
 
     @property

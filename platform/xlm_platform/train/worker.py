@@ -1,7 +1,7 @@
 """One rank's part of a run: load or make the model, then feed the loop. Ray Train calls this; tests do too."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
@@ -37,7 +37,7 @@ def work(
     ranks: int = 1,
     source: Callable[[Stream, int], Iterator[Batch[np.ndarray]]] = Stream.batches,
     quick: QuickMeasures | None = None,
-) -> Iterator[Event]:
+) -> Generator[Event, None, None]:
     settings, plan, checkpoints = run.job.train, run.plan, run.checkpoints
     start, stream, watch = resume.record.step if resume else 0, run.stream(rank, ranks), run.watch(resume)
     with ThreadPoolExecutor(1) as thread:
@@ -77,13 +77,16 @@ def _with_measures(events: Iterator[Event], run: Run, step: Step, quick: QuickMe
         step.model.train()
         return Measured(done, measures)
 
-    if run.weights and not start:
+    def due(done: int) -> bool:
+        return done in quick.steps if quick.steps else done % every == 0 or done == run.plan.end
+
+    if run.weights and not start and not quick.steps:
         if run.job.vocab.trim or run.job.vocab.extend:
             yield Measured(0, quick(load_model(run.weights, step.model.device)), before=True)
         yield measured(0)
     for event in events:
         yield event
-        if isinstance(event, Validated) and (event.step % every == 0 or event.step == run.plan.end):
+        if isinstance(event, Validated) and due(event.step):
             yield measured(event.step)
 
 

@@ -1,0 +1,29 @@
+# Capacity, vocabulary and alpha together, on equal FLOPs. ASHA stops the poor points early.
+# xlm tune job.yaml runs it at the paper's scale, and search.scale=small on a laptop.
+name: study-joint
+data:
+  text: corpus
+vocab: {size: 150000}
+model: {size: base}
+train: {steps: 500000, batch_size: 2048, seq_len: 256}
+search:
+  space:
+    model.width: [512, 768, 1024]
+    vocab.size: [128000, 256000]
+    data.alpha: [0.3, 0.7]
+  equal: flops
+  asha: true
+  scales:
+    small:
+      recipe: modern
+      data.max_languages: 7
+      vocab.size: 8000
+      model.size: tiny
+      train.steps: 750
+      train.batch_size: 32
+      train.seq_len: 128
+      search.seeds: 2
+      search.space:
+        model.width: [64, 128, 192]
+        vocab.size: [2000, 8000]
+        data.alpha: [0.3, 0.7]

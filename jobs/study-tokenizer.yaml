@@ -1,0 +1,23 @@
+# SentencePiece on raw text against Moses and BPE. XLM-R lost nothing by the simpler one. BPE needs the `xlm` extra.
+# xlm tune job.yaml runs it at the paper's scale, and search.scale=small on a laptop.
+name: study-tokenizer
+data:
+  text: corpus
+vocab: {size: 150000}
+model: {size: base}
+train: {steps: 500000, batch_size: 2048, seq_len: 256}
+search:
+  space:
+    vocab.kind: [unigram, bpe]
+  scales:
+    small:
+      recipe: modern
+      data.max_languages: 7
+      vocab.size: 4000
+      model.size: tiny
+      train.steps: 750
+      train.batch_size: 32
+      train.seq_len: 128
+      search.seeds: 2
+      search.space:
+        vocab.kind: [unigram, bpe]

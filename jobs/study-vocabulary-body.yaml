@@ -1,0 +1,23 @@
+# The vocabulary's size under the same Transformer body. XLM-R gained from 128k to 512k.
+# xlm tune job.yaml runs it at the paper's scale, and search.scale=small on a laptop.
+name: study-vocabulary-body
+data:
+  text: corpus
+vocab: {size: 150000}
+model: {size: base}
+train: {steps: 500000, batch_size: 2048, seq_len: 256}
+search:
+  space:
+    vocab.size: [128000, 256000, 512000]
+  scales:
+    small:
+      recipe: modern
+      data.max_languages: 7
+      vocab.size: 8000
+      model.size: tiny
+      train.steps: 750
+      train.batch_size: 32
+      train.seq_len: 128
+      search.seeds: 2
+      search.space:
+        vocab.size: [1000, 4000, 16000]

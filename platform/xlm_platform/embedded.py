@@ -1,0 +1,102 @@
+"""A Ray of the command's own, which is closed to the outside and leaves nothing behind."""
+
+import logging
+import os
+import secrets
+import site
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+# An embedded Ray shares its cores with training, where each wake-up of an idle process stalls every thread.
+_RESTFUL = {
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+}
+
+
+def start_embedded(stack: ExitStack, scratch: str) -> None:
+    """On loopback, behind a token, and with no request to the outside. `stack` ends it."""
+    loopback = socket.if_indextoname(1)
+    closed = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray would report that reporting is off.
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    stack.enter_context(environment(closed | _RESTFUL))
+    stack.enter_context(ray_constant("ENABLE_RAY_CLUSTER", False))
+    import ray
+    from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
+
+    forget_token = AuthenticationTokenLoader.instance().reset_cache
+    forget_token()  # Ray keeps the first token that a process sees.
+    stack.callback(forget_token)
+    # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.
+    Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    home = str(Path.home())
+    before = psutil.Process().children()
+    stack.callback(_shut_down, scratch, before)
+    with environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": scratch}):
+        ray.init(
+            "local",
+            include_dashboard=False,
+            logging_level=logging.INFO,
+            runtime_env={"env_vars": {"HOME": home}},
+            _temp_dir=scratch,
+        )
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def ray_constant(name: str, value: bool) -> Iterator[None]:
+    """Ray reads some variables once, on import, which may have happened already."""
+    from ray._private import ray_constants
+
+    before = getattr(ray_constants, name)
+    setattr(ray_constants, name, value)
+    try:
+        yield
+    finally:
+        setattr(ray_constants, name, before)
+
+
+def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
+    """`ray.shutdown` ends Ray's daemons and leaves their workers to notice, which a busy one does not."""
+    import ray
+
+    started = []
+    for child in set(psutil.Process().children()) - set(older_children):
+        with suppress(psutil.NoSuchProcess):
+            if any(scratch in argument for argument in child.cmdline()):
+                started += [child, *child.children(recursive=True)]
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(started, timeout=2)

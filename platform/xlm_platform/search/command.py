@@ -1,0 +1,145 @@
+"""`xlm tune` from the driver's side: prepare, run the trials that have not ended, record them, and report."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from xlm_models.errors import UserError
+from xlm_platform.console import note
+from xlm_platform.corpus.cache import key_of
+from xlm_platform.job import Job
+from xlm_platform.runtime import Runtime
+from xlm_platform.search.plots import label
+from xlm_platform.search.proposals import Proposals
+from xlm_platform.search.ranking import Ranked, ranked, seed_noise, verdict
+from xlm_platform.search.records import Scoring, Trial, Trials
+from xlm_platform.search.report import PAGE, WINNER, report_files
+from xlm_platform.search.setting import Setting, settle
+from xlm_platform.search.space import Space, settings_at
+from xlm_platform.storage import Location
+from xlm_platform.tracking import Tracker, metric_name, tracking_uri
+from xlm_platform.train.run import claim, exclusively, fixed_settings, refuse_changes, run_folder
+
+RECORD = "search.json"
+_FIXED = (
+    "search.score",
+    "search.equal",
+    "search.trial_seconds",
+    "search.task",
+    "search.asha",
+    "train.steps",
+    "evaluate.",
+)
+_MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+
+
+@dataclass(frozen=True)
+class SearchRecord:
+    settings: dict[str, Any]
+    digests: dict[str, str]
+    mlflow_run_id: str
+
+
+@dataclass(frozen=True)
+class Searched:
+    trials: list[Trial]
+    points: list[Ranked]  # Best first.
+    best: Ranked
+    verdict: str
+    scoring: Scoring
+    report: str
+    best_job: str
+    mlflow_run_id: str
+
+
+def tune(job: Job) -> Searched:
+    """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
+    storage, folder, space = Location.of(job.storage), run_folder(job), Space.of(job)
+    uri, trials = tracking_uri(storage, job.tracking.uri), Trials(folder / "trials")
+    Proposals(space, job.search, trials, 1)  # It refuses what cannot be searched, before anything is prepared.
+    with exclusively(folder), Runtime(storage) as runtime:
+        claim(folder, RECORD)
+        setting = settle(job, space, folder, runtime.map)
+        settings = _settings(job, setting)
+        stored = (folder / RECORD).read_record(SearchRecord)
+        if stored and trials.all():
+            refuse_changes(job, stored.settings, settings)
+            if any(setting.digests.get(key, digest) != digest for key, digest in stored.digests.items()):
+                raise UserError(f"{folder} was searched on other text. Put it back, or use name=OTHER.")
+        with Tracker(
+            uri, storage, job.tracking.experiment, job.name, stored.mlflow_run_id if stored else None
+        ) as parent:
+            (folder / RECORD).write_record(SearchRecord(settings, setting.digests, parent.run_id))
+            parent.parameters(
+                {key: value for key, value in job.flat().items() if value and not key.startswith("tracking.")}
+            )
+            ended = _run(setting, trials, Proposals(space, job.search, trials, setting.scoring.sign), parent, runtime)
+            files = report_files(job, space, setting.scoring, ended)
+            for name, content in files.items():
+                (folder / name).write(content)
+            parent.files("report", lambda target: _write(files, target))
+            if not (points := ranked(ended, setting.scoring)):
+                reason = next((trial.reason for trial in ended if trial.status == "failed"), "")
+                raise UserError(f"No trial finished. {reason} All the reasons are in {folder / PAGE}.")
+            parent.metrics(len(ended), {f"best/{name}": value for name, value in points[0].summary.items()})
+    conclusion = verdict(points, seed_noise(ended))
+    return Searched(
+        ended,
+        points,
+        points[0],
+        conclusion,
+        setting.scoring,
+        (folder / PAGE).name,
+        (folder / WINNER).name,
+        parent.run_id,
+    )
+
+
+def _settings(job: Job, setting: Setting) -> dict[str, Any]:
+    spans = {code: [vars(span) for span in own] for code, own in setting.quick.spans.items()}
+    own = {key: value for key, value in job.flat().items() if key.startswith(_FIXED)}
+    return (
+        fixed_settings(job)
+        | own
+        | {"the scored languages": vars(setting.scoring), "their text": key_of(spans), "the budget": setting.budget}
+    )
+
+
+def _write(files: dict[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+
+def _run(setting: Setting, trials: Trials, proposals: Proposals, parent: Tracker, runtime: Runtime) -> list[Trial]:
+    children: dict[str, Tracker] = {}
+    died: dict[str, Trial] = {}  # These are not stored, so the next launch tries them again.
+
+    def started(trial: Trial) -> None:
+        children[trial.name] = parent.child(trial.name, f"{label(trial.params)}, seed {trial.seed}"[:200])
+        children[trial.name].parameters(settings_at(trial.params) | {"seed": trial.seed})
+
+    def ended(trial: Trial, death: str | None) -> None:
+        if (trial := trials.get(trial)).status == "running":
+            trial = died[trial.name] = replace(trial, status="failed", score=None, reason=death)
+        child = children.pop(trial.name)
+        child.metrics(
+            trial.steps, {f"score_by_language/{metric_name(code)}": value for code, value in trial.languages.items()}
+        )
+        child.close(_MLFLOW_STATUS[trial.status], trial.reason)
+        outcome = (
+            f"{setting.scoring.name} {trial.score:.4f}"
+            if trial.status == "finished"
+            else f"{trial.status}. {trial.reason}"
+        )
+        note(f"{label(trial.params)}, seed {trial.seed}: {outcome} ({trial.seconds:.0f} s)")
+
+    try:
+        if (first := proposals.next()) is not None:
+            runtime.start()
+            from xlm_platform.search.on_tune import Listener, run_trials  # Ray reads its settings when it is imported.
+
+            listener = Listener(started, lambda trial, step, values: children[trial.name].metrics(step, values), ended)
+            run_trials(setting, trials, first, proposals, listener, runtime)
+    finally:  # Also those that a killed launch left open.
+        parent.close_children({trial.name: _MLFLOW_STATUS.get(trial.status, "KILLED") for trial in trials.all()})
+    return [died.get(name) or trials.get(trial) for name, trial in proposals.proposed.items()]

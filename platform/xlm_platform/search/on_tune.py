@@ -1,0 +1,133 @@
+"""Run the trials on Ray Tune, as many at once as the cluster has room for."""
+
+import time
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import tune
+
+from xlm_models.errors import UserError
+from xlm_platform.embedded import environment
+from xlm_platform.runtime import Runtime
+from xlm_platform.search.proposals import Proposals
+from xlm_platform.search.records import Trial, Trials
+from xlm_platform.search.setting import Setting
+from xlm_platform.search.space import job_at, settings_at
+from xlm_platform.storage import Location
+from xlm_platform.train.launch import pretraining, supervised
+from xlm_platform.train.resources import Room, room_for_trials
+
+_VARIABLES = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Or Ctrl-C would end the search as if it were complete.
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # The trials' own records are what a search resumes from.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+@dataclass(frozen=True)
+class Listener:
+    started: Callable[[Trial], None]
+    measured: Callable[[Trial, int, dict[str, float]], None]
+    ended: Callable[[Trial, str | None], None]  # With the reason, if its process died.
+
+
+def run_trials(
+    setting: Setting, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
+) -> None:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = room_for_trials(
+        setting.job.cluster, nodes, _worker_counts(setting, proposals), proposals.most * setting.job.search.seeds
+    )
+    waiting, known = [first], {}
+
+    def workers_of(trial: Trial) -> int:
+        with suppress(UserError):
+            return job_at(setting.job, trial.params).cluster.workers or 1
+        return 1
+
+    class Searcher(tune.search.Searcher):
+        def suggest(self, trial_id: str) -> Any:
+            if (trial := waiting.pop() if waiting else proposals.next()) is None:
+                return self.FINISHED
+            known[trial_id] = trial
+            listener.started(trial)
+            return {"trial": trial, "workers": workers_of(trial)}
+
+        def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+            for step, metrics in result.get("reports", ()):
+                listener.measured(known[trial_id], step, metrics)
+
+        def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+            listener.ended(known[trial_id], f"Its process died. Ray's log is {runtime.log}" if error else None)
+
+        def get_state(self) -> dict[str, Any]:
+            return {}
+
+        def save(self, checkpoint_path: str) -> None:
+            """There is nothing to save."""
+
+    def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        """A larger trial only drives a Ray Train run, whose workers have their own."""
+        own: dict[str, float] = {"CPU": room.cpus, "GPU": int(room.gpu)} if config["workers"] == 1 else {"memory": 1}
+        return tune.PlacementGroupFactory([own])
+
+    trainable = tune.with_parameters(_trainable, setting=setting, trials=trials, room=room)
+    with environment(_VARIABLES | {"TUNE_MAX_PENDING_TRIALS_PG": str(room.trials)}):
+        tune.Tuner(
+            tune.with_resources(trainable, resources),
+            # Reused, a process imports torch once for all of its trials.
+            tune_config=tune.TuneConfig(
+                search_alg=Searcher(),
+                num_samples=-1,
+                max_concurrent_trials=room.trials,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0),
+        ).fit()
+
+
+def _worker_counts(setting: Setting, proposals: Proposals) -> list[int]:
+    points = [
+        {name: value}
+        for name, axis in proposals.space.axes.items()
+        for value in (axis if isinstance(axis, list) else [axis.max])
+    ]
+    searched = [settings_at(point).get("cluster.workers") for point in points]
+    return [count for count in searched if isinstance(count, int)] + [setting.job.cluster.workers or 1]
+
+
+def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: Room) -> None:
+    import torch
+
+    from xlm_platform.search.trial import run_trial
+    from xlm_platform.train.worker import work
+
+    device = torch.device("cuda:0" if room.gpu and config["workers"] == 1 else "cpu")
+    torch.set_num_threads(room.cpus)
+    reports, sent = [], time.monotonic()
+
+    def train(run: Any, resume: Any, quick: Any) -> Generator[Any, None, None]:
+        if config["workers"] == 1:
+            yield from work(run, resume, device, quick=quick)
+            return
+        workers = room.workers(config["workers"])
+        with Runtime(Location.of(run.job.storage)) as runtime:
+            runtime.start()
+            yield from supervised(pretraining(run, resume, quick), workers, runtime)
+
+    def report(step: int, metrics: dict[str, float]) -> None:
+        """Each report waits for Ray Tune's loop, so they go in bundles."""
+        nonlocal sent
+        reports.append((step, metrics))
+        if time.monotonic() - sent > 10:
+            tune.report({"reports": list(reports)})
+            reports.clear()
+            sent = time.monotonic()
+
+    run_trial(setting, trials, config["trial"], train, report, device)
+    tune.report({"reports": reports})

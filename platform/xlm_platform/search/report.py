@@ -1,0 +1,93 @@
+"""A search's report: one self-contained page, a CSV, and the winning job file."""
+
+import base64
+import csv
+import io
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from ruamel.yaml import YAML
+
+from xlm_platform.job import Job
+from xlm_platform.search import plots
+from xlm_platform.search.ranking import Ranked, ranked, seed_noise, verdict
+from xlm_platform.search.records import Scoring, Trial
+from xlm_platform.search.space import Space, job_at
+from xlm_platform.search_section import Range
+
+PAGE, TABLE, WINNER = "report.html", "trials.csv", "best.yaml"
+
+
+def report_files(job: Job, space: Space, scoring: Scoring, trials: Sequence[Trial]) -> dict[str, bytes]:
+    points, table = ranked(trials, scoring), _csv(space, scoring, trials)
+    winner = _winning_job(job, points[0], trials) if points else ""
+    axes = {
+        name: plots.along_axis(name, None, axis.log, points, scoring)
+        if isinstance(axis, Range)
+        else plots.along_axis(name, axis, False, points, scoring)
+        for name, axis in space.axes.items()
+        if points
+    }
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"label": plots.label, "base64": lambda content: base64.b64encode(content).decode()}
+    page = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")).render(
+        job=job,
+        scoring=scoring,
+        points=points,
+        trials=trials,
+        verdict=verdict(points, seed_noise(trials)),
+        axes=axes,
+        cost=plots.against_cost(points, scoring) if points else None,
+        shades=_shades(points, scoring),
+        winner=winner,
+        table=table,
+    )
+    return {PAGE: page.encode(), TABLE: table} | ({WINNER: winner.encode()} if winner else {})
+
+
+def _shades(points: Sequence[Ranked], scoring: Scoring) -> dict[str, list[float]]:
+    """From 0 for a language's best point to 1 for its worst. Languages' own levels are not comparable."""
+    shades = {}
+    for code in scoring.languages if points else ():
+        values = [scoring.sign * point.languages[code] for point in points]
+        shades[code] = [(value - min(values)) / (max(values) - min(values) or 1) for value in values]
+    return shades
+
+
+def _winning_job(job: Job, best: Ranked, trials: Sequence[Trial]) -> str:
+    settings = job_at(job, best.params).model_dump(mode="json", exclude_unset=True)
+    steps = next(trial.planned_steps for trial in trials if trial.params == best.params)
+    settings |= {"name": f"{job.name[:75]}-best", "train": settings.get("train", {}) | {"steps": steps}}
+    YAML().dump(settings, text := io.StringIO())
+    return "# The best point of the search. Raise train.steps for the real run.\n" + text.getvalue()
+
+
+def _csv(space: Space, scoring: Scoring, trials: Sequence[Trial]) -> bytes:
+    def cell(value: Any) -> Any:
+        """A spreadsheet would run text that starts like a formula."""
+        if value is None or isinstance(value, int | float):
+            return value
+        return (
+            f"'{text}"
+            if (text := plots.label(value)).lstrip()[:1] in tuple("=+-@") or text[:1] in ("\t", "\r")
+            else text
+        )
+
+    groups, own = (
+        ("all", "high", "low", "worst"),
+        ("seed", "status", "steps", "parameters", "flops", "seconds", "reason"),
+    )
+    rows: list[list[Any]] = [
+        [
+            *map(t.params.get, space.axes),
+            *map(t.summary.get, groups),
+            *(getattr(t, name) for name in own),
+            *map(t.languages.get, scoring.languages),
+        ]
+        for t in trials
+    ]
+    rows.insert(0, [*space.axes, *groups, *own, *scoring.languages])
+    csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in rows)
+    return text.getvalue().encode("utf-8-sig")
