@@ -23,6 +23,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _TASKS, _TASK_BYTES = 512, 1 << 22
+_WORTH_RAY_BYTES = 1 << 23
 _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 
 # Read when Ray is imported or started.
@@ -76,6 +77,9 @@ class Runtime:
         else:
             self._join(address)
 
+    def _has_ray(self) -> bool:
+        return "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+
     def _divert_output(self) -> Path:
         """Send all that Ray and its workers print to a file, while our console keeps the terminal."""
         folder = Path(self.storage.path, "logs") if self.storage.is_local else Path(tempfile.mkdtemp(prefix="xlm-"))
@@ -109,8 +113,12 @@ class Runtime:
             ) from None
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], work: Work) -> Iterator[Result]:
-        """`function` of each item, in order, as Ray Data tasks. With no items, Ray is not started."""
+        """`function` of each item, in order, as Ray Data tasks. Ray is not started for less than its start takes."""
         if not items:
+            return
+        size = sum(map(work.size, items)) if work.size else 0
+        if size < _WORTH_RAY_BYTES and not self._has_ray():
+            yield from tracked(map(function, items), items, work)
             return
         self.start()
         import ray.data
@@ -119,7 +127,7 @@ class Runtime:
             return {"result": [pickle.dumps(_or_mistake(function, pickle.loads(item))) for item in batch["item"]]}
 
         # Each task costs milliseconds, so thousands of tiny files go in groups.
-        most_tasks = max(_TASKS, sum(map(work.size, items)) // _TASK_BYTES if work.size else 0)
+        most_tasks = max(_TASKS, size // _TASK_BYTES)
         rows = [{"item": pickle.dumps(item)} for item in items]
         dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks)).map_batches(
             task, batch_size=None

@@ -97,7 +97,9 @@ def _hold_out(cache: Cache, gathered: Mapping[Key, Gathered], data: Data, run: M
         return cache.put(_held_out_key(own, data), hold_out(cache, text, share, data.held_out_bytes, own.order))
 
     known = {key: cache.get(HeldOut, _held_out_key(own, data)) for key, own in gathered.items()}
-    return fill(known, gathered.__getitem__, choose, run, Work("Holding out validation text"))
+    return fill(
+        known, gathered.__getitem__, choose, run, Work("Holding out validation text", lambda own: own.text.size)
+    )
 
 
 def _encode(
