@@ -6,6 +6,7 @@ data:
 vocab: {size: 150000}
 model: {size: base}
 train: {steps: 500000, batch_size: 2048, seq_len: 256}
+cluster: {workers: 8}   # for each trial
 search:
   space:
     model.width: [512, 768, 1024]
@@ -16,6 +17,7 @@ search:
   scales:
     small:
       recipe: modern
+      cluster.workers: 1
       data.max_languages: 7
       vocab.size: 8000
       model.size: tiny

@@ -6,12 +6,14 @@ data:
 vocab: {size: 150000}
 model: {size: base}
 train: {steps: 500000, batch_size: 2048, seq_len: 256}
+cluster: {workers: 8}   # for each trial
 search:
   space:
     vocab.kind: [unigram, bpe]
   scales:
     small:
       recipe: modern
+      cluster.workers: 1
       data.max_languages: 7
       vocab.size: 4000
       model.size: tiny

@@ -6,12 +6,14 @@ data:
 vocab: {size: 150000}
 model: {size: base, parameters: 200000000}
 train: {steps: 500000, batch_size: 2048, seq_len: 256}
+cluster: {workers: 8}   # for each trial
 search:
   space:
     vocab.size: [32000, 64000, 128000, 256000]
   scales:
     small:
       recipe: modern
+      cluster.workers: 1
       data.max_languages: 7
       vocab.size: 8000
       model.size: tiny

@@ -8,6 +8,7 @@ vocab: {size: 150000}
 model: {size: base}
 train: {steps: 500000, batch_size: 2048, seq_len: 256}
 evaluate: {retrieval: tatoeba}
+cluster: {workers: 8}   # for each trial
 search:
   space:
     train.objectives: [{mlm: 1}, {mlm: 1, tlm: 1}]
@@ -15,6 +16,7 @@ search:
   scales:
     small:
       recipe: modern
+      cluster.workers: 1
       data.max_languages: null
       vocab.size: 16000
       model.size: tiny

@@ -204,6 +204,10 @@ class Cluster(Section):
     workers: Count | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
 
+    @property
+    def most(self) -> int | None:
+        return self.workers
+
     def check_rows(self, rows: float) -> None:
         if (self.workers or 1) > rows:
             raise ValueError(

@@ -15,8 +15,8 @@ from tests.evaluate.helpers import topic_task
 from xlm_models.errors import UserError
 from xlm_platform.evaluate import losses
 from xlm_platform.jobfile import TEMPLATES, load_job
-from xlm_platform.search.proposals import Proposals
-from xlm_platform.search.ranking import ranked, seed_noise, verdict
+from xlm_platform.search.proposals import Proposals, known_points
+from xlm_platform.search.ranking import ranked, verdict
 from xlm_platform.search.records import Scoring, Trial, Trials, falls_behind
 from xlm_platform.search.report import PAGE, TABLE, WINNER, report_files
 from xlm_platform.search.setting import planned, settle
@@ -77,12 +77,28 @@ def test_optuna_closes_in_and_goes_on_from_the_records(tmp_path):
     assert sum(trial.score < 0.3 for trial in later) > 6  # By chance, 2.5 would.
 
 
+def test_optuna_reaches_every_point_of_a_small_space(tmp_path):
+    space = {"model.width": {"min": 128, "max": 300}, "data.alpha": [0.3, 0.7], "model.layers": [1, 2]}
+    trials = proposed(searching(space, method="optuna", trials=12), tmp_path, lambda params: params["data.alpha"])
+    assert len({trial.point for trial in trials}) == 12
+    assert {trial.params["model.width"] for trial in trials} == {128, 192, 256}
+
+
+def test_only_the_points_that_will_be_tried_are_prepared():
+    wide = {"min": 1000, "max": 6000}
+    job = searching({"vocab.size": wide, "data.max_bytes": wide, "vocab.sample_bytes": wide}, method="random", trials=4)
+    assert len(Space.of(job).preparations(known_points(Space.of(job), job.search))) == 4
+    with pytest.raises(UserError, match="in 216 ways"):
+        Space.of(job).preparations()
+
+
 @pytest.mark.parametrize(
     ("space", "search", "message"),
     [
         ({}, {}, "nothing to search"),
         ({"data.alfa": [1]}, {}, "Did you mean data.alpha?"),
         ({"storage": ["a"]}, {}, "the same for all trials"),
+        ({"evaluate.max_examples": [1, 2]}, {}, "the same for all trials"),
         ({"data.alpha": {"min": 0, "max": 1}}, {"method": "grid"}, "cannot take a range"),
         ({"train.lr": {"min": 0, "max": 1, "log": True}}, {}, "above 0 if it is log"),
         ({"data.alpha": [1]}, {"score": "retrieval"}, "needs its data in evaluate.retrieval"),
@@ -208,6 +224,20 @@ def test_faults_fail_alone_with_their_reasons(search_job, tmp_path, monkeypatch)
     assert [point.params for point in ranked(trials, setting.scoring)] == [{"fault": faults[-1]}]
 
 
+def test_a_fault_of_the_cluster_leaves_the_trial_open(search_job, tmp_path):
+    def lost(*_):
+        raise RuntimeError("the node is gone")
+
+    job, trials = search_job({"data.max_languages": [2, 4]}), Trials(Location.of(tmp_path))
+    setting = settle(job, Space.of(job), Location.of(tmp_path), here)
+    trial = run_trial(setting, trials, Trial({"data.max_languages": 2}, 0), lost, print, CPU)
+    assert (trial.status, trial.reason) == ("running", "RuntimeError: the node is gone")
+    assert [(trial.status, trial.reason) for trial in searched(job, tmp_path)[1]] == [
+        ("finished", None),
+        ("failed", "The corpus has only 3 languages."),
+    ]
+
+
 @pytest.mark.parametrize("score", ["loss", "retrieval", "probe", "task"])
 def test_other_scores(search_job, django_bitext, tmp_path, score):
     task = topic_task(tmp_path / "task")
@@ -231,6 +261,7 @@ def test_asha_stops_the_worse_half_and_keeps_a_points_seeds_together(search_job,
     assert [falls_behind(trial, 1, others, 1) for trial in others] == [False, False, True, True]
     assert [falls_behind(trial, 1, others, -1) for trial in others] == [True, True, False, False]
     assert not falls_behind(replace(others[3], seed=1), 1, [*others[:3], replace(others[3], status="finished")], 1)
+    assert falls_behind(replace(others[0], seed=1), 1, [replace(others[0], status="stopped"), *others[1:]], 1)
 
 
 @pytest.mark.parametrize(
@@ -265,12 +296,12 @@ def test_the_verdict_weighs_the_lead_against_seed_noise():
     for trials, words in [
         (
             ended(0.3, 2.0, 2.2) + ended(0.7, 2.2, 2.4),
-            "by 0.2000, which is within seed noise (two standard errors are 0.2828)",
+            "by 0.2000, which is within seed noise (±0.6085 at 95%)",
         ),
         (ended(0.3, 2.0, 2.02) + ended(0.7, 2.2, 2.22), "more than seed noise"),
         (ended(0.3, 2.0) + ended(0.7, 2.2), "With one seed"),
     ]:
-        assert words in verdict(ranked(trials, SCORING), seed_noise(trials))
+        assert words in verdict(trials, SCORING)
 
 
 def test_the_report_stands_alone_keeps_names_as_text_and_gives_a_job(tmp_path):

@@ -12,7 +12,7 @@ from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.aligned import Aligned, load_aligned
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
-from xlm_platform.job import Job
+from xlm_platform.job import Evaluate, Job
 from xlm_platform.task_job import TaskData
 
 if TYPE_CHECKING:
@@ -47,14 +47,8 @@ class QuickMeasures:
         if settings.retrieval:
             aligned = _among(load_aligned(settings.retrieval, settings.languages, most), corpus, job, "retrieval")
         if settings.probe:
-            dataset = load_dataset(
-                TaskData.model_validate(
-                    {"data": settings.probe, "languages": settings.languages, "max_train": 4 * most, "max_test": most}
-                )
-            )
+            dataset = probe_data(settings)
             dataset = replace(dataset, test=_among(dataset.test, corpus, job, "probe"))
-            if dataset.task.kind == "tagging":
-                raise UserError("evaluate.probe is a tagging task. The probe is for sentences and pairs.")
         needed = [*aligned, *["en"] * bool(aligned), *([dataset.source, *dataset.test] if dataset else [])]
         if embedded and (missing := [code for code in needed if not matching(code, embedded)]):
             raise UserError(f"The evaluate section needs {missing[0]}, and the model has no language embedding for it.")
@@ -77,6 +71,16 @@ class QuickMeasures:
         if self.dataset:
             measures["probe"] = {c: own[self.dataset.metric] for c, own in probe(model, self.dataset, layer).items()}
         return {name: own for name, own in measures.items() if own}
+
+
+def probe_data(settings: Evaluate, score_on: str = "test") -> Dataset:
+    sizes = {"max_train": 4 * settings.max_examples, "max_test": settings.max_examples}
+    task = TaskData.model_validate(
+        {"data": settings.probe, "languages": settings.languages, "score_on": score_on} | sizes
+    )
+    if (dataset := load_dataset(task)).task.kind == "tagging":
+        raise UserError("evaluate.probe is a tagging task. The probe is for sentences and pairs.")
+    return dataset
 
 
 def _among(by_language: dict[str, T], corpus: Corpus, job: Job, key: str) -> dict[str, T]:

@@ -10,8 +10,8 @@ from xlm_platform.corpus.cache import key_of
 from xlm_platform.job import Job
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.plots import label
-from xlm_platform.search.proposals import Proposals
-from xlm_platform.search.ranking import Ranked, ranked, seed_noise, verdict
+from xlm_platform.search.proposals import Proposals, known_points
+from xlm_platform.search.ranking import Ranked, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial, Trials
 from xlm_platform.search.report import PAGE, WINNER, report_files
 from xlm_platform.search.setting import Setting, settle
@@ -56,10 +56,10 @@ def tune(job: Job) -> Searched:
     """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
     storage, folder, space = Location.of(job.storage), run_folder(job), Space.of(job)
     uri, trials = tracking_uri(storage, job.tracking.uri), Trials(folder / "trials")
-    Proposals(space, job.search, trials, 1)  # It refuses what cannot be searched, before anything is prepared.
+    points_known = known_points(space, job.search)
     with exclusively(folder), Runtime(storage) as runtime:
         claim(folder, RECORD)
-        setting = settle(job, space, folder, runtime.map)
+        setting = settle(job, space, folder, runtime.map, points_known)
         settings = _settings(job, setting)
         stored = (folder / RECORD).read_record(SearchRecord)
         if stored and trials.all():
@@ -82,7 +82,7 @@ def tune(job: Job) -> Searched:
                 reason = next((trial.reason for trial in ended if trial.status == "failed"), "")
                 raise UserError(f"No trial finished. {reason} All the reasons are in {folder / PAGE}.")
             parent.metrics(len(ended), {f"best/{name}": value for name, value in points[0].summary.items()})
-    conclusion = verdict(points, seed_noise(ended))
+    conclusion = verdict(ended, setting.scoring)
     return Searched(
         ended,
         points,
@@ -120,7 +120,7 @@ def _run(setting: Setting, trials: Trials, proposals: Proposals, parent: Tracker
 
     def ended(trial: Trial, death: str | None) -> None:
         if (trial := trials.get(trial)).status == "running":
-            trial = died[trial.name] = replace(trial, status="failed", score=None, reason=death)
+            trial = died[trial.name] = replace(trial, status="failed", score=None, reason=death or trial.reason)
         child = children.pop(trial.name)
         child.metrics(
             trial.steps, {f"score_by_language/{metric_name(code)}": value for code, value in trial.languages.items()}
@@ -142,4 +142,5 @@ def _run(setting: Setting, trials: Trials, proposals: Proposals, parent: Tracker
             run_trials(setting, trials, first, proposals, listener, runtime)
     finally:  # Also those that a killed launch left open.
         parent.close_children({trial.name: _MLFLOW_STATUS.get(trial.status, "KILLED") for trial in trials.all()})
-    return [died.get(name) or trials.get(trial) for name, trial in proposals.proposed.items()]
+    earlier = {one.name: one for one in trials.all() if one.status != "running" and proposals.space.holds(one.params)}
+    return [died.get(name) or trials.get(trial) for name, trial in (proposals.proposed | earlier).items()]

@@ -1,9 +1,11 @@
 """Run the trials on Ray Tune, as many at once as the cluster has room for."""
 
+import itertools
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -11,6 +13,7 @@ from ray import tune
 
 from xlm_models.errors import UserError
 from xlm_platform.embedded import environment
+from xlm_platform.job import Job
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.proposals import Proposals
 from xlm_platform.search.records import Trial, Trials
@@ -35,40 +38,46 @@ class Listener:
     ended: Callable[[Trial, str | None], None]  # With the reason, if its process died.
 
 
+class _Searcher(tune.search.Searcher):
+    """Gives Ray Tune our proposals, and tells the listener what becomes of them."""
+
+    def __init__(self, proposals: Iterator[Trial], job: Job, listener: Listener, log: Path | None) -> None:
+        super().__init__()
+        self.proposals, self.job, self.listener, self.log = proposals, job, listener, log
+        self.known: dict[str, Trial] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        if (trial := next(self.proposals, None)) is None:
+            return self.FINISHED
+        self.known[trial_id] = trial
+        self.listener.started(trial)
+        with suppress(UserError):
+            return {"trial": trial, "workers": job_at(self.job, trial.params).cluster.most or 1}
+        return {"trial": trial, "workers": 1}
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        for step, metrics in result.get("reports", ()):
+            self.listener.measured(self.known[trial_id], step, metrics)
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        self.listener.ended(self.known[trial_id], f"Its process died. Ray's log is {self.log}" if error else None)
+
+    def get_state(self) -> dict[str, Any]:
+        """Ray Tune stores its searcher in three ways. A search resumes from the trials' records instead."""
+        return {}
+
+    __getstate__ = get_state
+
+    def save(self, checkpoint_path: str) -> None:
+        pass
+
+
 def run_trials(
     setting: Setting, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
 ) -> None:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    room = room_for_trials(
-        setting.job.cluster, nodes, _worker_counts(setting, proposals), proposals.most * setting.job.search.seeds
-    )
-    waiting, known = [first], {}
-
-    def workers_of(trial: Trial) -> int:
-        with suppress(UserError):
-            return job_at(setting.job, trial.params).cluster.workers or 1
-        return 1
-
-    class Searcher(tune.search.Searcher):
-        def suggest(self, trial_id: str) -> Any:
-            if (trial := waiting.pop() if waiting else proposals.next()) is None:
-                return self.FINISHED
-            known[trial_id] = trial
-            listener.started(trial)
-            return {"trial": trial, "workers": workers_of(trial)}
-
-        def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-            for step, metrics in result.get("reports", ()):
-                listener.measured(known[trial_id], step, metrics)
-
-        def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-            listener.ended(known[trial_id], f"Its process died. Ray's log is {runtime.log}" if error else None)
-
-        def get_state(self) -> dict[str, Any]:
-            return {}
-
-        def save(self, checkpoint_path: str) -> None:
-            """There is nothing to save."""
+    job, nodes = setting.job, [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = room_for_trials(job.cluster, nodes, _worker_counts(setting, proposals), proposals.most * job.search.seeds)
+    searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, listener, runtime.log)
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """A larger trial only drives a Ray Train run, whose workers have their own."""
@@ -81,7 +90,7 @@ def run_trials(
             tune.with_resources(trainable, resources),
             # Reused, a process imports torch once for all of its trials.
             tune_config=tune.TuneConfig(
-                search_alg=Searcher(),
+                search_alg=searcher,
                 num_samples=-1,
                 max_concurrent_trials=room.trials,
                 reuse_actors=True,
@@ -98,7 +107,7 @@ def _worker_counts(setting: Setting, proposals: Proposals) -> list[int]:
         for value in (axis if isinstance(axis, list) else [axis.max])
     ]
     searched = [settings_at(point).get("cluster.workers") for point in points]
-    return [count for count in searched if isinstance(count, int)] + [setting.job.cluster.workers or 1]
+    return [count for count in searched if isinstance(count, int)] + [setting.job.cluster.most or 1]
 
 
 def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: Room) -> None:

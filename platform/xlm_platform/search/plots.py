@@ -19,13 +19,9 @@ _MOST_BARS = 12
 def label(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}={label(own)}" for key, own in value.items())
-    return (
-        value
-        if isinstance(value, str)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    if isinstance(value, float):
+        return f"{value:g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def along_axis(name: str, order: Sequence[Any] | None, log: bool, points: Sequence[Ranked], scoring: Scoring) -> bytes:
@@ -42,7 +38,7 @@ def along_axis(name: str, order: Sequence[Any] | None, log: bool, points: Sequen
             means = [statistics.fmean(p.summary[group] for p in points if p.params[name] == value) for value in values]
             axes.plot(means, "o-", color=colour, label=title)
     if order is not None:
-        ticks = ["\n".join(map(label, v.values()))[:60] if isinstance(v, dict) else label(v)[-24:] for v in values]
+        ticks = [_tick(value) for value in values]
         axes.set_xticks(range(len(values)), ticks, parse_math=False, rotation=90 * (len(values) > _MOST_BARS))
     axes.set_xlabel(name, parse_math=False)
     axes.set(ylabel=_direction(scoring), **{"xscale": "log"} if log else {})
@@ -60,6 +56,12 @@ def against_cost(points: Sequence[Ranked], scoring: Scoring) -> bytes:
         axes.set(xlabel=title, xlim=(0, 1.1 * max(values)))
     figure.axes[0].set_ylabel(_direction(scoring))
     return _png(figure)
+
+
+def _tick(value: Any) -> str:
+    if not isinstance(value, dict):
+        return label(value)[-24:]
+    return "\n".join(f"{key.rpartition('.')[2].removeprefix('max_')} {label(own)}"[:24] for key, own in value.items())
 
 
 def _direction(scoring: Scoring) -> str:

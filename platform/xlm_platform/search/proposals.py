@@ -3,16 +3,34 @@
 import itertools
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 from xlm_models.errors import UserError
 from xlm_platform.search.records import Trial, Trials
-from xlm_platform.search.space import Point, Space
+from xlm_platform.search.space import MAX_POINTS, Point, Space
 from xlm_platform.search_section import Range, Search
 
 DEFAULT_POINTS = 20
+
+
+def _method(space: Space, search: Search) -> str:
+    if search.method == "grid" and space.has_ranges:
+        raise UserError("A grid cannot take a range. List its values, or set search.method to random or optuna.")
+    return search.method or ("random" if space.has_ranges else "grid")
+
+
+def _most(space: Space, search: Search) -> int:
+    unbounded = MAX_POINTS if _method(space, search) == "grid" or search.seconds else DEFAULT_POINTS
+    return int(min(space.size, search.trials or unbounded))
+
+
+def known_points(space: Space, search: Search) -> list[Point] | None:
+    """The points that the search may reach, unless they depend on its results."""
+    if (method := _method(space, search)) == "optuna":
+        return None
+    return list(itertools.islice(space.grid() if method == "grid" else space.random(0), _most(space, search)))
 
 
 class Proposals:
@@ -20,16 +38,11 @@ class Proposals:
 
     def __init__(self, space: Space, search: Search, trials: Trials, sign: int) -> None:
         self.space, self.search, self.trials, self.sign = space, search, trials, sign
-        self.method = search.method or ("random" if space.has_ranges else "grid")
-        if self.method == "grid" and space.has_ranges:
-            raise UserError("A grid cannot take a range. List its values, or set search.method to random or optuna.")
-        unbounded = space.size if self.method == "grid" or search.seconds else DEFAULT_POINTS
-        self.most = min(space.size, search.trials or unbounded)
+        self.most = _most(space, search)
         self.deadline = time.monotonic() + (search.seconds or float("inf"))
         self.proposed: dict[str, Trial] = {}
         self._waiting: deque[Trial] = deque()
-        source = {"grid": lambda: iter(space.grid()), "random": lambda: space.random(0), "optuna": self._from_optuna}
-        self._points = itertools.islice(source[self.method](), int(min(self.most, 1 << 40)))
+        self._points = itertools.islice(known_points(space, search) or self._from_optuna(), self.most)
 
     def next(self) -> Trial | None:
         """Past the deadline no new point is begun."""
@@ -46,42 +59,44 @@ class Proposals:
             self.proposed |= {trial.name: trial for trial in seeds}
 
     def _from_optuna(self) -> Iterator[Point]:
-        """Stored points first. Each new one comes from a study rebuilt from the records, so nothing else is stored."""
-        import optuna
-
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        kinds: Any = optuna.distributions
-        distributions: dict[str, Any] = {
-            name: (kinds.IntDistribution if axis.whole else kinds.FloatDistribution)(axis.min, axis.max, log=axis.log)
-            if isinstance(axis, Range)
-            else kinds.CategoricalDistribution(range(len(axis)))
-            for name, axis in self.space.axes.items()
-        }
+        """Stored points first. Where Optuna asks for one again, a random one takes its place."""
         seen = {trial.point: trial.params for trial in self.trials.all() if self.space.holds(trial.params)}
         yield from list(seen.values())
-        for number, spare in enumerate(self.space.random(0)):
-            study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=number, n_startup_trials=5))
-            ended = [trial for trial in self.trials.all() if trial.status != "running"]
-            worst = max((self.sign * trial.score for trial in ended if trial.score is not None), default=0.0)
-            for key, point in seen.items():  # One that failed or was stopped counts as the worst.
-                if values := [
-                    self.sign * (t.score or 0) if t.status == "finished" else worst for t in ended if t.point == key
-                ]:
-                    params = {
-                        name: point[name] if isinstance(axis, Range) else axis.index(point[name])
-                        for name, axis in self.space.axes.items()
-                    }
-                    study.add_trial(
-                        optuna.trial.create_trial(
-                            params=params, distributions=distributions, value=statistics.fmean(values)
-                        )
-                    )
-            asked = study.ask(distributions).params
-            point = {
-                name: axis.rounded(asked[name]) if isinstance(axis, Range) else axis[asked[name]]
-                for name, axis in self.space.axes.items()
-            }
-            for new in (own for own in (point, spare) if Trial(own, 0).point not in seen):
-                seen[Trial(new, 0).point] = new
-                yield new
-                break
+        spare = self.space.random(0)
+        while True:
+            candidates = itertools.chain([_ask_optuna(self.space, self._results(seen), len(seen))], spare)
+            if (new := next((own for own in candidates if Trial(own, 0).point not in seen), None)) is None:
+                return
+            seen[Trial(new, 0).point] = new
+            yield new
+
+    def _results(self, points: dict[str, Point]) -> list[tuple[Point, float]]:
+        """Lower is better. A trial that failed or was stopped counts as the worst."""
+        ended = [trial for trial in self.trials.all() if trial.status != "running" and trial.point in points]
+        worst = max((self.sign * trial.score for trial in ended if trial.score is not None), default=0.0)
+        values = defaultdict(list)
+        for trial in ended:
+            values[trial.point].append(self.sign * (trial.score or 0) if trial.status == "finished" else worst)
+        return [(point, statistics.fmean(values[key])) for key, point in points.items() if key in values]
+
+
+def _ask_optuna(space: Space, results: list[tuple[Point, float]], seed: int) -> Point:
+    """The study is rebuilt from the results each time, so nothing else is stored."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    kinds: Any = optuna.distributions
+    ranges = {name: axis for name, axis in space.axes.items() if isinstance(axis, Range)}
+    lists = {name: axis for name, axis in space.axes.items() if isinstance(axis, list)}
+    distributions = {name: kinds.CategoricalDistribution(range(len(axis))) for name, axis in lists.items()} | {
+        name: (kinds.IntDistribution if axis.whole else kinds.FloatDistribution)(axis.min, axis.max, log=axis.log)
+        for name, axis in ranges.items()
+    }
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=5))
+    for point, value in results:
+        params = point | {name: axis.index(point[name]) for name, axis in lists.items()}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=value))
+    asked = study.ask(distributions).params
+    return {
+        name: lists[name][asked[name]] if name in lists else ranges[name].rounded(asked[name]) for name in space.axes
+    }

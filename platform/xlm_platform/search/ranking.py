@@ -23,7 +23,7 @@ class Ranked:
 
 
 def ranked(trials: Sequence[Trial], scoring: Scoring) -> list[Ranked]:
-    """A point of which any seed failed cannot win."""
+    """A point of which any seed failed or was stopped cannot win."""
     points = [
         Ranked(
             own[0].params,
@@ -39,29 +39,26 @@ def ranked(trials: Sequence[Trial], scoring: Scoring) -> list[Ranked]:
     return sorted(points, key=lambda point: scoring.sign * point.score)
 
 
-def seed_noise(trials: Sequence[Trial]) -> float | None:
-    """The standard deviation between seeds of one point, pooled over the points."""
-    repeated = [[trial.summary["all"] for trial in own] for own in _finished(trials) if len(own) > 1]
-    if not repeated:
-        return None
-    return statistics.fmean(map(statistics.variance, repeated), [len(own) - 1 for own in repeated]) ** 0.5
+def verdict(trials: Sequence[Trial], scoring: Scoring) -> str:
+    """A t-test of the best point against the next, with the variance between seeds pooled over all points."""
+    from scipy import stats
 
-
-def verdict(points: Sequence[Ranked], noise: float | None) -> str:
-    if len(points) < 2:
+    if len(points := ranked(trials, scoring)) < 2:
         return "Only one point finished, so there is nothing to compare it with." if points else "No trial finished."
     best, second = points[:2]
-    lead = f"The best leads the next by {abs(best.score - second.score):.4f}"
-    if noise is None:
-        return f"{lead}. With one seed, that cannot be told from noise: set search.seeds=2 or more."
-    margin = 2 * noise * (1 / best.seeds + 1 / second.seeds) ** 0.5
-    outcome = "more than" if abs(best.score - second.score) > margin else "within"
-    return f"{lead}, which is {outcome} seed noise (two standard errors are {margin:.4f})."
+    lead = abs(best.score - second.score)
+    if not (repeated := [[trial.summary["all"] for trial in own] for own in _finished(trials) if len(own) > 1]):
+        return f"The best leads the next by {lead:.4f}. With one seed, that may be noise: set search.seeds=2 or more."
+    freedom = [len(own) - 1 for own in repeated]
+    variance = statistics.fmean(map(statistics.variance, repeated), freedom)
+    margin = stats.t.ppf(0.975, sum(freedom)) * (variance * (1 / best.seeds + 1 / second.seeds)) ** 0.5
+    outcome = "more than" if lead > margin else "within"
+    return f"The best leads the next by {lead:.4f}, which is {outcome} seed noise (±{margin:.4f} at 95%)."
 
 
 def _finished(trials: Sequence[Trial]) -> list[list[Trial]]:
-    failed, by_point = {trial.point for trial in trials if trial.status == "failed"}, defaultdict(list)
+    out, by_point = {trial.point for trial in trials if trial.status in ("failed", "stopped")}, defaultdict(list)
     for trial in trials:
-        if trial.status == "finished" and trial.point not in failed:
+        if trial.status == "finished" and trial.point not in out:
             by_point[trial.point].append(trial)
     return list(by_point.values())

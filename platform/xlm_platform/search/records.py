@@ -81,15 +81,14 @@ def falls_behind(trial: Trial, rung: int, others: Sequence[Trial], sign: int) ->
     Trials decide this themselves, from the records. Ray Tune's scheduler would end them from outside, which leaks the
     workers of a Ray Train run, and would forget its rungs when the search is killed. A point's seeds share one fate.
     """
-    reached: dict[str, list[float]] = {}
-    for one in {one.name: one for one in [*others, trial]}.values():
-        if rung in one.rungs:
-            reached.setdefault(one.point, []).append(sign * one.rungs[rung])
-        if (
-            one.point == trial.point
-            and one.seed != trial.seed
-            and (one.status == "finished" or max(one.rungs, default=0) > rung)
-        ):
+    everyone = {one.name: one for one in [*others, trial]}.values()
+    for sibling in (one for one in everyone if one.point == trial.point and one.seed != trial.seed):
+        if sibling.status == "finished" or max(sibling.rungs, default=0) > rung:
             return False
+        if sibling.status == "stopped":
+            return True
+    reached: dict[str, list[float]] = {}
+    for one in (one for one in everyone if rung in one.rungs):
+        reached.setdefault(one.point, []).append(sign * one.rungs[rung])
     means = {point: statistics.fmean(scores) for point, scores in reached.items()}
     return sum(mean < means[trial.point] for mean in means.values()) >= math.ceil(len(means) / 2)

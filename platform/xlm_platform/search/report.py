@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 
 from xlm_platform.job import Job
 from xlm_platform.search import plots
-from xlm_platform.search.ranking import Ranked, ranked, seed_noise, verdict
+from xlm_platform.search.ranking import Ranked, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.space import Space, job_at
 from xlm_platform.search_section import Range
@@ -35,9 +35,10 @@ def report_files(job: Job, space: Space, scoring: Scoring, trials: Sequence[Tria
     page = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")).render(
         job=job,
         scoring=scoring,
+        equal="train.steps" not in space.keys or job.search.equal == "time",
         points=points,
         trials=trials,
-        verdict=verdict(points, seed_noise(trials)),
+        verdict=verdict(trials, scoring),
         axes=axes,
         cost=plots.against_cost(points, scoring) if points else None,
         shades=_shades(points, scoring),

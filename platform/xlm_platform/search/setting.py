@@ -1,5 +1,6 @@
 """What is settled before any trial starts: the prepared data, the text that all are scored on, and the budget."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,16 +9,16 @@ from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.codes import matching
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.aligned import load_aligned
-from xlm_platform.evaluate.quick import QuickMeasures
+from xlm_platform.evaluate.quick import QuickMeasures, probe_data
 from xlm_platform.evaluate.spans import choose_spans
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.job import Job, Source
 from xlm_platform.jobfile import load
 from xlm_platform.mapping import Map
 from xlm_platform.search.records import Scoring
-from xlm_platform.search.space import Point, Space, job_at
+from xlm_platform.search.space import Point, Space, job_at, settings_at
 from xlm_platform.storage import Location
-from xlm_platform.task_job import FinetuneJob, TaskData
+from xlm_platform.task_job import FinetuneJob
 from xlm_platform.train.estimate import estimate
 from xlm_platform.train.origin import origin_of
 from xlm_platform.train.run import Run
@@ -46,8 +47,8 @@ class Setting:
         return {key: corpus.digest for key, corpus in self.corpora.items() if isinstance(corpus, Corpus)}
 
 
-def settle(job: Job, space: Space, folder: Location, run: Map) -> Setting:
-    cache, points = Cache.under(Location.of(job.storage)), space.preparations()
+def settle(job: Job, space: Space, folder: Location, run: Map, known: list[Point] | None = None) -> Setting:
+    cache, points = Cache.under(Location.of(job.storage)), space.preparations(known)
     corpora = _prepare_all(job, points, run)
     if not (made := [corpus for corpus in corpora.values() if isinstance(corpus, Corpus)]):
         raise UserError(str(next(iter(corpora.values()))))
@@ -71,11 +72,19 @@ def settle(job: Job, space: Space, folder: Location, run: Map) -> Setting:
         _group(given, usual, scored)
         for given, usual in [(job.search.high, by_size[:third]), (job.search.low, by_size[len(by_size) - third :])]
     )
-    budget = None
-    if job.search.equal != "time" and "train.steps" not in space.keys:
-        first = next(point for point in points if isinstance(corpora[key_of(point)], Corpus))
-        budget = cost(planned(job_at(job, first), made[0]), job.search.equal)
+    budget = None if job.search.equal == "time" or "train.steps" in space.keys else _budget(job, points, corpora)
     return Setting(job, list(points[0]), corpora, Scoring(job.search.score, by_size, high, low), quick, task, budget)
+
+
+def _budget(job: Job, points: list[Point], corpora: dict[str, Corpus | str]) -> float | None:
+    """What the job's own settings would use. If they are infeasible by themselves, the first point that is not."""
+    made = [(point, own) for point in points if isinstance(own := corpora[key_of(point)], Corpus)]
+    vocabulary = made[0][1].vocabulary
+    sized = replace(made[0][1], vocabulary=replace(vocabulary, size=job.vocab.size or vocabulary.size))
+    for point, corpus in [({}, sized), *made]:
+        with suppress(UserError):
+            return cost(planned(job_at(job, point), corpus), job.search.equal)
+    return None
 
 
 def planned(job: Job, corpus: Corpus) -> Run:
@@ -91,7 +100,10 @@ def _prepare_all(job: Job, points: list[Point], run: Map) -> dict[str, Corpus | 
     corpora: dict[str, Corpus | str] = {}
     for point in points:
         try:
-            corpora[key_of(point)] = Setup.of(job_at(job, point), anew=True, quiet=bool(corpora)).corpus(run)
+            corpus = Setup.of(job_at(job, point), anew=True, quiet=bool(corpora)).corpus(run)
+            if (settings_at(point).get("data.max_languages") or 0) > len(corpus.languages):
+                raise UserError(f"The corpus has only {len(corpus.languages)} languages.")
+            corpora[key_of(point)] = corpus
         except UserError as error:
             corpora[key_of(point)] = str(error)
     return corpora
@@ -119,9 +131,11 @@ def _measures(job: Job, texts: dict[str, list[str]]) -> tuple[QuickMeasures, Fin
             quick, spans={c: own for c, lines in texts.items() if (own := choose_spans(lines, settings.max_examples))}
         )
     elif score == "retrieval":
-        quick = replace(quick, aligned=shared(load_aligned(str(settings.retrieval), None, settings.max_examples)))
+        quick = replace(
+            quick, aligned=shared(load_aligned(str(settings.retrieval), settings.languages, settings.max_examples))
+        )
     elif score == "probe":
-        dataset = load_dataset(TaskData.model_validate({"data": settings.probe, "score_on": "dev"}))
+        dataset = probe_data(settings, "dev")
         quick = replace(quick, dataset=replace(dataset, test=shared(dataset.test)))
     elif score == "task":
         task = load(FinetuneJob, str(job.search.task), ["model.from=trial", "model.baselines=", "task.score_on=dev"])

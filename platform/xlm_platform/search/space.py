@@ -14,20 +14,13 @@ from xlm_platform.job import Job
 from xlm_platform.jobfile import UnknownSetting, load_job
 from xlm_platform.search_section import Range
 
-MAX_POINTS = 10_000
+MAX_POINTS, MAX_PREPARATIONS = 10_000, 200
 _RANGE_VALUES = 6
+_SHARED = ("name.", "storage.", "search.", "tracking.", "evaluate.", "cluster.device.")
+_SHARED_TOO = ("train.patience.", "train.valid_every.")  # A trial is validated where it is scored.
 # Each value of these needs its own prepared data, which is made before any trial starts.
-_PREPARING = (
-    "vocab.",
-    "recipe",
-    "model.from",
-    "data.text",
-    "data.valid",
-    "data.parallel",
-    "data.languages",
-    "data.aliases",
-)
-_PREPARING_TOO = ("data.max_bytes", "data.max_languages", "data.held_out")
+_PREPARING = ("vocab.", "recipe", "model.from", "data.text", "data.valid", "data.parallel", "data.languages")
+_PREPARING_TOO = ("data.aliases", "data.max_bytes", "data.max_languages", "data.held_out")
 
 Point = dict[str, Any]  # A value for each axis.
 
@@ -42,20 +35,13 @@ class Space:
     def of(cls, job: Job) -> "Space":
         if not job.search.space:
             raise UserError("There is nothing to search. Add search.space, as in {data.alpha: [0.3, 0.7]}.")
-        space = cls(
-            {
-                name: _listed(axis) if isinstance(axis, Range) and _prepares(name) else axis
-                for name, axis in job.search.space.items()
-            }
-        )
+        space = cls({name: _usable(name, axis) for name, axis in job.search.space.items()})
+        if fixed := [
+            key for key in space.keys if f"{key}.".startswith(_SHARED + _SHARED_TOO) and key != "evaluate.layer"
+        ]:
+            raise UserError(f"search.space has {min(fixed)}, which is the same for all trials.")
         for name, axis in space.axes.items():
             for value in [axis.at(0)] if isinstance(axis, Range) else axis:
-                if fixed := [
-                    key
-                    for key in settings_at({name: value})
-                    if key.split(".")[0] in ("name", "storage", "search", "tracking")
-                ]:
-                    raise UserError(f"search.space has {fixed[0]}, which is the same for all trials.")
                 try:
                     job_at(job, {name: value})
                 except UnknownSetting as error:
@@ -105,16 +91,20 @@ class Space:
             for name, axis in self.axes.items()
         )
 
-    def preparations(self) -> list[Point]:
-        """Each combination of the values that prepared data depends on."""
-        listed = {name: axis for name, axis in self.axes.items() if isinstance(axis, list)}
-        return self.grid(
-            [
-                name
-                for name, axis in listed.items()
-                if any(_prepares(key) for value in axis for key in settings_at({name: value}))
-            ]
-        )
+    def preparations(self, points: list[Point] | None = None) -> list[Point]:
+        """Each combination of the values that prepared data depends on, among `points` or in the whole space."""
+        names = [
+            name
+            for name, axis in self.axes.items()
+            if isinstance(axis, list) and any(_prepares(key) for value in axis for key in settings_at({name: value}))
+        ]
+        parts = self.grid(names) if points is None else [{name: point[name] for name in names} for point in points]
+        if len(distinct := {json.dumps(part): part for part in parts}) > MAX_PREPARATIONS:
+            raise UserError(
+                f"The search would prepare the corpus in {len(distinct):,} ways, and the limit is {MAX_PREPARATIONS}. "
+                f"List fewer values for {', '.join(names)}."
+            )
+        return list(distinct.values())
 
     @property
     def keys(self) -> set[str]:
@@ -146,5 +136,11 @@ def _prepares(key: str) -> bool:
     return key.startswith((*_PREPARING, *_PREPARING_TOO)) or key in ("vocab", "data")
 
 
-def _listed(axis: Range) -> list[Any]:
-    return list(dict.fromkeys(axis.at(index / (_RANGE_VALUES - 1)) for index in range(_RANGE_VALUES)))
+def _usable(name: str, axis: list[Any] | Range) -> list[Any] | Range:
+    """Some ranges become lists."""
+    if isinstance(axis, Range) and _prepares(name):
+        return list(dict.fromkeys(axis.at(index / (_RANGE_VALUES - 1)) for index in range(_RANGE_VALUES)))
+    if isinstance(axis, Range) and name == "model.width":  # The others cannot be split into heads.
+        widths = [*range(8, 128, 8), *range(128, 1 << 16, 64)]
+        return [width for width in widths if axis.min <= width <= axis.max] or [axis.min]
+    return axis

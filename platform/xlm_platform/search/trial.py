@@ -1,5 +1,6 @@
 """One trial: train at a point for the search's budget, and score it. It never raises; a fault is its result."""
 
+import itertools
 import math
 import statistics
 import time
@@ -23,7 +24,7 @@ from xlm_platform.search.space import job_at
 from xlm_platform.task_job import FinetuneJob
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.estimate import estimate
-from xlm_platform.train.events import Event, Measured, Progress, Validated, main_scores
+from xlm_platform.train.events import Event, Measured, Progress, Saved, Validated, main_scores
 from xlm_platform.train.run import Run
 
 _CALIBRATION_STEPS = 12
@@ -34,29 +35,40 @@ Report = Callable[[int, dict[str, float]], None]
 def run_trial(
     setting: Setting, trials: Trials, trial: Trial, train: Train, report: Report, device: torch.device
 ) -> Trial:
-    start, trial = time.monotonic(), trials.get(trial)
+    trial = trials.get(trial)
+    start = time.monotonic() - trial.seconds
+
+    def store(own: Trial) -> Trial:
+        return trials.put(replace(own, seconds=time.monotonic() - start))
+
     try:
-        trial = _train_and_score(setting, trials, trial, train, report, device)
+        return store(_train_and_score(setting, trials, store, trial, train, report, device))
     except UserError as error:
-        trial = replace(trials.get(trial), status="failed", score=None, reason=str(error))
-    except Exception as error:
+        return store(replace(trials.get(trial), status="failed", score=None, reason=str(error)))
+    except Exception as error:  # It may be the cluster's fault, so the trial stays open for the next launch.
         traceback.print_exc()
-        trial = replace(trials.get(trial), status="failed", score=None, reason=f"{type(error).__name__}: {error}")
-    return trials.put(replace(trial, seconds=time.monotonic() - start))
+        return store(replace(trials.get(trial), reason=f"{type(error).__name__}: {error}"))
 
 
 def _train_and_score(
-    setting: Setting, trials: Trials, trial: Trial, train: Train, report: Report, device: torch.device
+    setting: Setting,
+    trials: Trials,
+    store: Callable[[Trial], Trial],
+    trial: Trial,
+    train: Train,
+    report: Report,
+    device: torch.device,
 ) -> Trial:
     scoring, steps = setting.scoring, trial.planned_steps or _steps(setting, trial, train)
     run = _run(setting, trial, steps)
     every, plan = run.job.train.valid_every, estimate(run)
     rungs = {rung * every: rung for rung in RUNGS if setting.job.search.asha and rung * every < steps}
-    trial = trials.put(replace(trial, planned_steps=steps, parameters=plan.parameters))
+    trial = store(replace(trial, planned_steps=steps, parameters=plan.parameters, reason=None))
     resume = run.checkpoints.load_newest(Checkpoint.verified, print)
-    if resume and resume.record.step == steps:  # Killed before it was scored.
+    if resume and resume.record.step == steps and not setting.task:  # Killed before its score was stored.
         run.checkpoints.root.remove()
         resume = None
+    quick = replace(setting.quick, layer=run.job.evaluate.layer, steps=frozenset({*rungs, steps}))
 
     def scored(step: int, scores: dict[str, float]) -> Trial:
         if missing := [code for code in scoring.languages if not math.isfinite(scores.get(code, math.nan))]:
@@ -73,14 +85,16 @@ def _train_and_score(
             flops=plan.flops * step / steps,
         )
 
-    with closing(train(run, resume, replace(setting.quick, steps=frozenset({*rungs, steps})))) as events:
+    with closing(train(run, resume, quick)) as events:
         for event in events:
             if isinstance(event, Progress):
                 report(event.step, {"train/loss": event.loss, "train/tokens_per_second": event.tokens_per_second})
+            if isinstance(event, Saved):
+                store(trial)  # For its seconds.
             if (found := _scores_in(event, scoring.name)) and found[0] in (*rungs, steps):
                 trial = scored(*found)
                 if rung := rungs.get(found[0]):
-                    trial = trials.put(replace(trial, rungs=trial.rungs | {rung: trial.summary["all"]}))
+                    trial = store(replace(trial, rungs=trial.rungs | {rung: trial.summary["all"]}))
                     if falls_behind(trial, rung, trials.all(), scoring.sign):
                         return replace(trial, status="stopped", reason=f"In the worse half at step {found[0]:,}.")
     if setting.task:
@@ -90,11 +104,11 @@ def _train_and_score(
     return replace(trial, status="finished")
 
 
-def _run(setting: Setting, trial: Trial, steps: int | None = None, folder: str = "") -> Run:
+def _run(setting: Setting, trial: Trial, steps: int | None = None, folder: str = "", **train: int) -> Run:
     """Its folder lies in the search's. It is validated only where it is scored, and never stops early by itself."""
     search, job = setting.job.search, job_at(setting.job, trial.params)
     steps = steps or job.train.steps
-    train = {"steps": steps, "seed": job.train.seed + trial.seed, "patience": 0, "keep_checkpoints": 1}
+    train |= {"steps": steps, "seed": job.train.seed + trial.seed, "patience": 0, "keep_checkpoints": 1}
     train |= {"valid_every": max(1, steps // EIGHTHS) if search.asha else steps}
     train |= {} if search.score == "loss" else {"valid_tokens": job.train.seq_len}
     job = load_job(job, [*(f"train.{key}={value}" for key, value in train.items()), "evaluate.every="])
@@ -104,30 +118,19 @@ def _run(setting: Setting, trial: Trial, steps: int | None = None, folder: str =
 
 def _steps(setting: Setting, trial: Trial, train: Train) -> int:
     run, search = _run(setting, trial), setting.job.search
-    if search.equal == "time":
-        short = _run(setting, trial, folder="/calibration")
-        rates = []
-        with closing(
-            train(
-                replace(
-                    short,
-                    job=short.job.model_copy(update={"train": short.job.train.model_copy(update={"log_every": 1})}),
-                ),
-                None,
-                None,
-            )
-        ) as events:
-            for event in (event for event in events if isinstance(event, Progress)):
-                rates.append(event.tokens_per_second)
-                if event.step == _CALIBRATION_STEPS:
-                    break
-        short.folder.remove()
-        budget, per_run = statistics.median(rates) * (search.trial_seconds or 0), cost(run, "tokens")
-    elif setting.budget is None:
-        return run.plan.end
-    else:
-        budget, per_run = setting.budget, cost(run, search.equal)
-    return max(1, round(run.plan.end * budget / per_run))
+    budget = (
+        search.trial_seconds * _tokens_per_second(setting, trial, train) if search.trial_seconds else setting.budget
+    )
+    return run.plan.end if budget is None else max(1, round(run.plan.end * budget / cost(run, search.equal)))
+
+
+def _tokens_per_second(setting: Setting, trial: Trial, train: Train) -> float:
+    run = _run(setting, trial, folder="/calibration", log_every=1)
+    with closing(train(run, None, None)) as events:
+        rates = (event.tokens_per_second for event in events if isinstance(event, Progress))
+        median = statistics.median(itertools.islice(rates, _CALIBRATION_STEPS))
+    run.folder.remove()
+    return median
 
 
 def _scores_in(event: Event, name: str) -> tuple[int, dict[str, float]] | None:
