@@ -21,6 +21,7 @@ from benchmarks.step_contenders import CONTENDERS, HAS_TRAINER
 from xlm_models import hardware
 from xlm_models.batch import Batch
 from xlm_models.config import SIZES, EncoderConfig
+from xlm_models.gauges import matmul_rate
 from xlm_models.objectives import MASK_RATE, PAIR_OPENERS, make_batch
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import SpecialIds
@@ -92,18 +93,6 @@ def measure(contender: str, shape: Shape, device: torch.device) -> tuple[float, 
     return rate, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
 
 
-def matmul_rate(device: torch.device) -> float:
-    """FLOP/s of the best of ten large square products, in the precision that training uses."""
-    size = 8192 if device.type == "cuda" else 2048
-    a = torch.randn(size, size, device=device, dtype=hardware.DTYPES[hardware.best_precision(device)])
-    out, seconds = torch.empty_like(a), []
-    for _ in range(10):
-        start = time.perf_counter()
-        torch.mm(a, a, out=out)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
-
-
 def fresh_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
 
@@ -152,7 +141,9 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     device = torch.device("cuda:0" if gpu else "cpu")
     with fresh_process() as pool:
-        ceiling = pool.submit(matmul_rate, device).result()
+        ceiling = pool.submit(
+            matmul_rate, device, hardware.best_precision(device), 8192 if device.type == "cuda" else 2048
+        ).result()
     name = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{name}, torch {torch.__version__}, measured matmul rate {ceiling / 1e9:,.0f} GFLOP/s")
     if not HAS_TRAINER:

@@ -17,7 +17,7 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt \
     && pip install --no-cache-dir --constraint /src/constraints.txt --no-build-isolation fastbpe
 COPY . /src/
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[xlm]'
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[xlm,demo]'
 
 # The launcher copies the token with the owner that it has on the VM, user 1000, to the HOME that the image declares.
 RUN useradd --create-home --uid 1000 xlm && install --directory --owner xlm /home/xlm/.ray

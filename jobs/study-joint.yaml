@@ -27,5 +27,5 @@ search:
       search.seeds: 2
       search.space:
         model.width: [64, 128, 192]
-        vocab.size: [2000, 8000]
+        vocab.size: [8000, 16000]
         data.alpha: [0.3, 0.7]

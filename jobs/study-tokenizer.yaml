@@ -15,7 +15,7 @@ search:
       recipe: modern
       cluster.workers: 1
       data.max_languages: 7
-      vocab.size: 4000
+      vocab.size: 8000
       model.size: tiny
       train.steps: 750
       train.batch_size: 32

@@ -22,4 +22,4 @@ search:
       train.seq_len: 128
       search.seeds: 2
       search.space:
-        vocab.size: [1000, 4000, 16000]
+        vocab.size: [8000, 16000, 24000]

@@ -20,7 +20,7 @@ search:
       train.steps: 750
       train.batch_size: 32
       train.seq_len: 128
-      model.parameters: 900000
+      model.parameters: 2000000
       search.seeds: 2
       search.space:
-        vocab.size: [1000, 2000, 4000, 8000]
+        vocab.size: [8000, 12000, 16000, 24000]

@@ -1,5 +1,6 @@
 """Fixtures. They import late, because tests/gpu must run where only torch and transformers are installed."""
 
+import logging
 import os
 import socket
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 
@@ -20,6 +22,21 @@ def django_corpus(tmp_path_factory):
     from xlm_platform.demo import write_demo
 
     return write_demo(tmp_path_factory.mktemp("demo")).parent / "corpus"
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """Makes URIs in a bucket of an S3 server on loopback."""
+    from moto.server import ThreadedMotoServer
+
+    from xlm_platform.storage import Location
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    options = f"?scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
+    Location.of(f"s3://bucket{options}&allow_bucket_creation=true").make_folder()
+    yield lambda path: f"s3://bucket/{path}{options}"
+    server.stop()
 
 
 @pytest.fixture(scope="session")

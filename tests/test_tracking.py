@@ -1,64 +1,121 @@
-import pytest
-from mlflow import MlflowException
+import threading
 
+import mlflow
+import pytest
+import torch
+from mlflow import MlflowClient, MlflowException
+
+from tests.train.helpers import launch
 from xlm_models.errors import UserError
+from xlm_platform.job import BaseJob
 from xlm_platform.storage import Location
-from xlm_platform.tracking import Tracker, tracking_uri
-from xlm_platform.train.events import Score
-from xlm_platform.train.logbook import validation_metrics
+from xlm_platform.tracking.tracker import Tracker, tracking_uri
+from xlm_platform.train.events import Saved, Score
+from xlm_platform.train.logbook import log_event, validation_metrics
+from xlm_platform.train.worker import work
 
 
 @pytest.fixture(scope="module")
-def open_run(tmp_path_factory):
-    storage = Location.of(tmp_path_factory.mktemp("tracking") / "with space")
-    storage.make_folder()
-    return lambda run_id=None: Tracker(tracking_uri(storage, None), storage, "xlm", "run", run_id)
+def job(tmp_path_factory):
+    (storage := tmp_path_factory.mktemp("tracking") / "with space").mkdir()
+    return BaseJob(storage=str(storage))
 
 
-def history(tracker, name):
-    return [(metric.step, metric.value) for metric in tracker.client.get_metric_history(tracker.run_id, name)]
+@pytest.fixture(scope="module")
+def client(job):
+    return MlflowClient(f"sqlite:///{job.storage}/mlflow.db")
 
 
-def test_a_reopened_run_has_no_step_twice_and_keeps_its_parameters(open_run):
-    with pytest.raises(KeyboardInterrupt), open_run() as first:
+def history(client, tracker, name):
+    return [(metric.step, metric.value) for metric in client.get_metric_history(tracker.run_id, name)]
+
+
+def refuse(*_, **__):
+    raise MlflowException("away")
+
+
+def test_a_reopened_or_rolled_back_run_has_no_step_twice_and_keeps_its_parameters(job, client):
+    with pytest.raises(KeyboardInterrupt), Tracker(job) as first:
         first.parameters({"steps": 2, "storage": "s3://key:secret@bucket"})
-        first.metrics(1, {"loss": 5})
-        first.metrics(2, {"loss": 4})
+        for step, loss in [(1, 5), (2, 4), (1, 9), (2, 9)]:
+            first.metrics(step, {"loss": loss})
         raise KeyboardInterrupt
-    assert first.client.get_run(first.run_id).info.status == "KILLED"
-    with open_run(first.run_id) as second:
+    assert client.get_run(first.run_id).info.status == "KILLED"
+    with Tracker(job, first.run_id) as second:
         second.parameters({"steps": 3})
         second.metrics(2, {"loss": 4})
         second.metrics(3, {"loss": 3})
-    assert history(first, "loss") == [(1, 5), (2, 4), (3, 3)]
-    assert first.client.get_run(first.run_id).data.params == {"steps": "2", "storage": "s3://bucket"}
+    assert history(client, first, "loss") == [(1, 5), (2, 4), (3, 3)]
+    assert client.get_run(first.run_id).data.params == {"steps": "2", "storage": "s3://bucket"}
 
 
-def test_records_that_fail_arrive_later_in_order(open_run, monkeypatch):
-    def refuse(*_, **__):
-        raise MlflowException("away")
+def test_records_outlast_an_outage_and_the_command(job, client, monkeypatch):
+    with Tracker(job) as first:
+        first.metrics(1, {"loss": 5})
+    with monkeypatch.context() as patch:
+        for method in ("get_run", "update_run", "log_batch"):
+            patch.setattr(MlflowClient, method, refuse)
+        with Tracker(job, first.run_id) as second:
+            second.metrics(2, {"loss": 4})
+            second.flush()
+            second.child("a", "trial").metrics(3, {"score": float("nan")})
+    outbox = Location.of(job.storage) / job.name / "outbox"
+    assert outbox.children()
+    with Tracker(job, first.run_id) as third:
+        third.metrics(3, {"loss": 3})
+    assert history(client, first, "loss") == [(1, 5), (2, 4), (3, 3)]
+    [child] = client.search_runs([client.get_run(first.run_id).info.experiment_id], "tags.trial = 'a'")
+    assert (list(child.data.metrics), outbox.children()) == (["score"], [])
 
-    with open_run() as tracker:
-        with monkeypatch.context() as patch:
-            patch.setattr(tracker.client, "log_batch", refuse)
-            tracker.metrics(1, {"loss": 5})
-        tracker.metrics(2, {"loss": 4})
-    assert history(tracker, "loss") == [(1, 5), (2, 4)]
+
+def test_neither_a_slow_call_nor_a_refused_one_holds_anything_up(job, client):
+    posted = threading.Event()
+    with Tracker(job) as tracker:
+        tracker.files("slow", lambda _: posted.wait(60) and refuse())
+        tracker.metrics(1, {"loss": 5})
+        assert history(client, tracker, "loss") == []
+        posted.set()
+    assert history(client, tracker, "loss") == [(1, 5)]
 
 
-def test_any_language_code_can_be_logged(open_run):
+def test_a_pruned_checkpoint_is_marked_and_a_registered_one_stays(job, client, small_job, monkeypatch):
+    def logged():
+        found = client.search_logged_models([experiment], f"source_run_id = '{tracker.run_id}'")
+        return {int(model.tags["step"]): model for model in found}
+
+    run, _ = launch(small_job("registered", "train={keep_checkpoints: 1, checkpoint_every: 3, valid_every: 12}"))
+    with Tracker(job) as tracker:
+        experiment = client.get_run(tracker.run_id).info.experiment_id
+        for event in work(run, None, torch.device("cpu")):
+            log_event(tracker, run, event)
+            if event == Saved(6, run.checkpoints.folder(6).name):
+                tracker.flush()
+                monkeypatch.setenv("MLFLOW_TRACKING_URI", client.tracking_uri)
+                mlflow.register_model(logged()[6].model_uri, "keep-me")
+    assert [checkpoint.record.step for checkpoint in run.checkpoints.listed()] == [6, 12]
+    assert {step: one.tags["pruned"] for step, one in logged().items()} == {
+        3: "true",
+        6: "false",
+        9: "true",
+        12: "false",
+    }
+
+
+def test_any_language_code_can_be_logged(job, client):
     codes = ["sr@latin", "sr_latin", "zh-Hans", "a/../b", "中文", "[red]"]
-    with open_run() as tracker:
+    with Tracker(job) as tracker:
         tracker.metrics(1, validation_metrics({"mlm": dict.fromkeys(codes, Score(1, 0, 2, 9))}, {}))
-    names = tracker.client.get_run(tracker.run_id).data.metrics
+    names = client.get_run(tracker.run_id).data.metrics
     assert len([name for name in names if name.startswith("valid_loss/")]) == len(codes)
 
 
-def test_a_deleted_run_gives_way_to_a_new_one(open_run):
-    with open_run() as first:
+def test_a_deleted_run_gives_way_to_a_new_one(job, client):
+    with Tracker(job) as first:
         pass
-    first.client.delete_run(first.run_id)
-    assert open_run(first.run_id).run_id != first.run_id != open_run("0" * 32).run_id
+    client.delete_run(first.run_id)
+    for gone in (first.run_id, "0" * 32):
+        with Tracker(job, gone) as tracker:
+            assert tracker.run_id != gone
 
 
 def test_remote_storage_needs_a_tracking_uri():
@@ -66,10 +123,7 @@ def test_remote_storage_needs_a_tracking_uri():
         tracking_uri(Location(object(), "bucket", "s3://bucket"), None)
 
 
-def test_a_deleted_experiment_is_named(tmp_path):
-    settings = tracking_uri(Location.of(tmp_path), None), Location.of(tmp_path), "gone", "run", None
-    with Tracker(*settings) as tracker:
-        pass
-    tracker.client.delete_experiment(tracker.experiment_id)
+def test_a_deleted_experiment_is_named(job, client):
+    client.delete_experiment(client.create_experiment("gone"))
     with pytest.raises(UserError, match="experiment gone was deleted"):
-        Tracker(*settings)
+        Tracker(BaseJob(storage=job.storage, tracking={"experiment": "gone"}))

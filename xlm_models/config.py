@@ -124,6 +124,10 @@ class EncoderConfig:
         """Weights, gradients and Adam's two moments, all in fp32."""
         return 16 * self.parameters
 
+    def shard_bytes(self, shards: int) -> int:
+        """The same on each rank. Under FSDP the embeddings and their gradients are whole during a pass."""
+        return self.state_bytes // shards + (16 * self.embedding_parameters if shards > 1 else 0)
+
     def activation_bytes(self, seq_len: int, *, gpu: bool, recompute: bool = False) -> int:
         """An estimate of what one row keeps for the backward pass."""
         block = (2.5 if gpu else 4) * (9 * self.width + (4 if self.modern else 2) * self.ffn_width)
@@ -131,9 +135,10 @@ class EncoderConfig:
             block += 5 * self.heads * seq_len
         return int(seq_len * (block + 4 * self.width * self.layers if recompute else block * self.layers))
 
-    def micro_batch(self, seq_len: int, gpu_bytes: int | None, recompute: bool = False) -> int:
+    def micro_batch(self, seq_len: int, gpu_bytes: int | None, recompute: bool = False, shards: int = 1) -> int:
         """The most rows worth passing at once. On a CPU it depends on the shapes alone, so that runs repeat."""
         row = self.activation_bytes(seq_len, gpu=gpu_bytes is not None, recompute=recompute)
         if gpu_bytes is None:
             return max(1, min(CPU_PASS_TOKENS // seq_len, CPU_PASS_BYTES // row))
-        return max(1, min(GPU_PASS_TOKENS // seq_len, int(0.7 * (gpu_bytes - 1.25 * self.state_bytes) / row)))
+        free = gpu_bytes - 1.25 * self.shard_bytes(shards)
+        return max(1, min(GPU_PASS_TOKENS // seq_len, int(0.7 * free / row)))

@@ -10,6 +10,7 @@ import torch
 from xlm_models.batch import Batch
 from xlm_models.heads import Model
 from xlm_models.objectives import target_slots
+from xlm_models.sharding import is_sharded, share_of
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,7 +47,7 @@ def compile_in_place(model: Model) -> None:
     # Each kind of block is compiled for each shape that the schedules bring.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     for part in (model.encoder.embeddings, *model.encoder.blocks, model.head):
-        part.compile(fullgraph=True, dynamic=False)
+        part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False)  # Hooks, FSDP's too, stay outside.
 
 
 def keep_freed_memory() -> None:
@@ -63,7 +64,11 @@ def find_micro_batch(model: Model, seq_len: int, most: int, target_rate: float, 
     device, recompute = model.device, model.encoder.recompute
     if device.type == "cpu":
         return min(most, model.config.micro_batch(seq_len, None, recompute))
-    rows = min(most, model.config.micro_batch(seq_len, torch.cuda.mem_get_info(device)[1], recompute))
+    memory = torch.cuda.mem_get_info(device)[1]
+    if is_sharded(model):  # Every pass needs every rank, so none can try one by itself, and all need the same size.
+        torch.distributed.all_reduce(least := torch.tensor(memory, device=device), torch.distributed.ReduceOp.MIN)
+        return min(most, model.config.micro_batch(seq_len, int(least), recompute, share_of(model).ranks))
+    rows = min(most, model.config.micro_batch(seq_len, memory, recompute))
     while rows > 1 and not fits(model, rows, seq_len, target_rate, precision):
         rows //= 2
     return rows

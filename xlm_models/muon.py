@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from xlm_models.sharding import Share
+
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 ADAM_RMS = 0.2  # An update gets the size of a typical AdamW update (Liu et al., 2025), so both take one rate.
 
@@ -25,14 +27,24 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    """Unlike torch.optim.Muon, it batches matrices of one shape, uses fp32 on a CPU, and skips with no sync."""
+    """Unlike torch.optim.Muon, it batches matrices of one shape, uses fp32 on a CPU, and skips with no sync.
 
-    def __init__(self, matrices: Mapping[str, Tensor], beta: float, weight_decay: float) -> None:
-        self.matrices, self.beta, self.weight_decay = matrices, beta, weight_decay
-        self.momentum = {name: torch.zeros_like(matrix) for name, matrix in matrices.items()}
+    It updates the share's rows of the matrices that `shapes` names.
+    """
+
+    def __init__(
+        self,
+        rows: Mapping[str, Tensor],
+        shapes: Mapping[str, torch.Size],
+        beta: float,
+        weight_decay: float,
+        share: Share,
+    ) -> None:
+        self.matrices, self.beta, self.weight_decay, self.share = rows, beta, weight_decay, share
+        self.momentum = {name: torch.zeros_like(rows[name]) for name in shapes}
         self.by_shape: dict[torch.Size, list[str]] = defaultdict(list)
-        for name, matrix in matrices.items():
-            self.by_shape[matrix.shape].append(name)
+        for name, shape in shapes.items():
+            self.by_shape[shape].append(name)
 
     @torch.no_grad()
     def step(self, lr: float, grad_scale: Tensor, skipped: Tensor) -> None:
@@ -44,9 +56,9 @@ class Muon:
                 assert grad is not None
                 grad = torch.where(skipped, 0, grad / grad_scale)
                 momentum.lerp_(grad, (1 - self.beta) * applied)
-                directions.append(grad.lerp_(momentum, self.beta))  # Nesterov.
+                directions.append(self.share.join(grad.lerp_(momentum, self.beta), shape[0]))  # Nesterov.
             for name, update in zip(names, orthogonalise(torch.stack(directions)), strict=True):
                 matrix = self.matrices[name]
                 matrix.mul_(1 - lr * self.weight_decay * applied)
-                matrix.addcmul_(update, applied, value=-lr * ADAM_RMS * max(shape) ** 0.5)
+                matrix.addcmul_(self.share.cut(update), applied, value=-lr * ADAM_RMS * max(shape) ** 0.5)
                 matrix.grad = None

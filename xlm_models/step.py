@@ -1,6 +1,6 @@
 """The training step. Pretraining and the benchmarks both call it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,10 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from xlm_models import hardware
 from xlm_models.batch import IGNORED, Batch
 from xlm_models.config import OptimizerConfig
+from xlm_models.encoder import Encoder
+from xlm_models.gauges import Stopwatch
 from xlm_models.hardware import Execution
 from xlm_models.heads import Model
 from xlm_models.objectives import MASK_RATE
 from xlm_models.optim import Optimizer
+from xlm_models.sharding import is_sharded, local, share_of
 
 # In fp16 the loss is scaled up. An overflow skips the step and halves the scale; 1,000 clean steps double it.
 FP16_FIRST_SCALE, FP16_GROWTH = 2.0**14, 2.0 ** (1 / 1000)
@@ -48,8 +51,16 @@ def _with_round_slots(batch: Batch[Tensor]) -> Batch[Tensor]:
     return replace(batch, positions=F.pad(batch.positions, spare), labels=F.pad(batch.labels, spare, value=IGNORED))
 
 
+def _with_idle_rows(batch: Batch[Tensor], rows: int) -> Batch[Tensor]:
+    """Filled up with copies of its first row that have no target."""
+    if (spare := rows - len(batch.tokens)) <= 0:
+        return batch
+    filled = batch.map(lambda part: torch.cat([part, part[:1].repeat_interleave(spare, 0)]))
+    return replace(filled, labels=F.pad(batch.labels, (0, 0, 0, spare), value=IGNORED))
+
+
 class Step:
-    """Updates `model` from this rank's share of a batch, under DDP if there is a process group.
+    """Updates `model` from this rank's part of a batch. In a process group it uses DDP, unless the model is sharded.
 
     `rows` and `seq_len` are the largest shape that it will be given, and `target_rate` the most targets a token.
     """
@@ -63,7 +74,7 @@ class Step:
         seq_len: int,
         target_rate: float = MASK_RATE,
     ) -> None:
-        device = model.device
+        device, self.share = model.device, share_of(model)
         if device.type == "cpu":
             hardware.keep_freed_memory()
         self.model = model.train()
@@ -77,42 +88,59 @@ class Step:
         if self.compiled:
             hardware.compile_in_place(model)
         self.ranks = distributed.get_world_size() if distributed.is_initialized() else 1
-        self.ddp = (
-            DistributedDataParallel(model, gradient_as_bucket_view=True) if distributed.is_initialized() else None
-        )
+        replicated = distributed.is_initialized() and not is_sharded(model)
+        self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if replicated else None
         self.optimizer = Optimizer(model, optimizer)
         self.skipped_in_a_row = torch.tensor(0, device=device)
         self.loss_scale = torch.tensor(FP16_FIRST_SCALE if self.precision == "fp16" else 1.0, device=device)
+        self.exchanging = Stopwatch(device)  # The part that the backward pass does not hide.
+        if self.ranks > 1 and isinstance(model.encoder, Encoder):
+            model.encoder.embeddings.register_forward_hook(self._time_from_the_last_gradient)
 
-    def __call__(self, batch: Batch[Tensor], lr: float, dropout_seed: int) -> StepResult:
+    def __call__(self, batch: Batch[Tensor], lr: float, dropout_seed: int, all_rows: int = 0) -> StepResult:
+        """A sharded model needs `all_rows`, the whole batch's, unless every rank has the same number."""
         device, loss_scale = self.model.device, self.loss_scale
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(dropout_seed)
         batch = batch.map(lambda part: part.to(device, non_blocking=True))
         if self.compiled:
             batch = _with_round_slots(batch)
-        # The loss is a sum over targets divided by their global number. DDP averages over ranks, which is undone.
-        targets = sum_over_ranks((batch.labels != IGNORED).sum()).clamp_min(1)
-        scale = loss_scale * self.ranks / targets
+        if is_sharded(self.model):  # Each pass needs every rank, so all must make as many.
+            batch = _with_idle_rows(batch, -(-all_rows // self.ranks))
+        # The loss is a sum over targets divided by their global number. The mean over ranks that follows is undone.
+        scale = loss_scale * self.ranks / self._sum((batch.labels != IGNORED).sum()).clamp_min(1)
 
         passes = -(-len(batch.tokens) // max(1, self.pass_tokens // batch.tokens.shape[1]))
         total = torch.zeros((), device=device)
         for index, part in enumerate(batch.split(passes)):
-            with self._exchanging(index == passes - 1):
+            with self.ddp.no_sync() if self.ddp and index < passes - 1 else nullcontext():
                 with hardware.autocast(device, self.precision):
                     loss = (self.ddp or self.model)(part, scale)
                 loss.backward()
+            self.exchanging.stop()
             total += loss.detach()
 
-        total = sum_over_ranks(total) / (loss_scale * self.ranks)
+        total = self._sum(total) / (loss_scale * self.ranks)
         grad_norm, skipped = self.optimizer.update(lr, loss_scale)
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skipped
         if self.precision == "fp16":
             self.loss_scale = loss_scale * torch.where(skipped, 0.5, FP16_GROWTH)
         return StepResult(total, grad_norm, self.skipped_in_a_row)
 
-    def _exchanging(self, last: bool) -> AbstractContextManager[None]:
-        return nullcontext() if last or self.ddp is None else self.ddp.no_sync()
+    def _sum(self, value: Tensor) -> Tensor:
+        if self.ranks > 1:
+            self.exchanging.start()
+            distributed.all_reduce(value)
+            self.exchanging.stop()
+        return value
+
+    def _time_from_the_last_gradient(self, _: object, __: object, embedded: Tensor) -> None:
+        if embedded.requires_grad:
+            embedded.register_hook(self.exchanging.start)
+
+    def weights(self) -> dict[str, Tensor]:
+        """This rank's rows, and no copies."""
+        return {name: local(parameter) for name, parameter in self.model.named_parameters()}
 
     def state_dict(self) -> dict[str, Tensor]:
         """All that an exact resume needs beside the weights."""

@@ -21,9 +21,8 @@ from xlm_platform.jobfile import load_job
 from xlm_platform.train import recipe
 from xlm_platform.train.events import mean_of
 from xlm_platform.train.run import Run
-from xlm_platform.train.start import new_model
+from xlm_platform.train.start import make_step, new_model
 from xlm_platform.train.validate import Validation
-from xlm_platform.train.worker import make_step
 
 PEER = "ModernBERT"
 _CALIBRATION_STEPS = 3

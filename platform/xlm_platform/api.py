@@ -7,6 +7,7 @@ input raises `UserError`. Heavy libraries load inside the functions that need th
 from __future__ import annotations
 
 import re
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,12 +15,15 @@ from typing import TYPE_CHECKING, Any
 from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import Cache, key_of
-from xlm_platform.job import Job
+from xlm_platform.job import BaseJob, Job
 from xlm_platform.jobfile import load, load_either, load_job, write_template
+from xlm_platform.lease import exclusively
 from xlm_platform.runtime import Runtime
 from xlm_platform.storage import Location, is_uri
+from xlm_platform.submit import Jobs, RayJob, job_files
 from xlm_platform.task_job import FinetuneJob
-from xlm_platform.tracking import serve_ui, tracking_uri
+from xlm_platform.tracking.tracker import tracking_uri
+from xlm_platform.tracking.ui import serve_ui
 
 if TYPE_CHECKING:
     from xlm_models.inference import Pretrained
@@ -33,21 +37,25 @@ if TYPE_CHECKING:
     from xlm_platform.train.pretrain import Trained
     from xlm_platform.train.run import Run
     from xlm_platform.train.setup import Setup
+    from xlm_platform.unused import Unused
 
 __all__ = [
     "Job",
     "UserError",
     "adapt",
+    "clean",
     "demo",
     "demo_search",
     "evaluate",
     "export",
     "finetune",
     "init",
+    "jobs",
     "load_job",
     "load_model",
     "plan",
     "prepare",
+    "submit",
     "train",
     "tune",
     "ui",
@@ -169,10 +177,32 @@ def export(model: str | Path, folder: str | Path, overwrite: bool = False) -> Pa
 
 def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], object] = print) -> None:
     """Serve MLflow's UI for a job file or a storage folder until interrupted. `on_ready` gets its address."""
-    job = load_either(target) if Path(target).is_file() else None
-    serve_ui(
-        tracking_uri(Location.of(job.storage if job else target), job.tracking.uri if job else None), port, on_ready
-    )
+    job = _job_or_storage(target)
+    serve_ui(tracking_uri(Location.of(job.storage), job.tracking.uri), port, on_ready)
+
+
+def clean(target: str | Path = "runs", delete: bool = False) -> Unused:
+    """The prepared data that no run or search uses, in a job file's storage or in a storage folder."""
+    from xlm_platform import unused
+
+    return unused.clean(Location.of(_job_or_storage(target).storage), delete)
+
+
+def submit(
+    command: str, job: JobLike | FinetuneJob, overrides: Sequence[str] = (), address: str | None = None
+) -> RayJob:
+    """Start `prepare`, `train`, `tune` or `finetune` on a cluster. `jobs(address).follow(job_id)` waits for it."""
+    files = job_files(command, job, overrides)
+    return Jobs(address).submit(command, files)
+
+
+def jobs(address: str | None = None) -> Jobs:
+    """A cluster's jobs, with `list`, `get`, `logs`, `follow`, `wait` and `stop`."""
+    return Jobs(address)
+
+
+def _job_or_storage(target: str | Path) -> BaseJob:
+    return load_either(target) if Path(target).is_file() else BaseJob(storage=str(target))
 
 
 def prepared_corpus(job: Job) -> tuple[Cache, Corpus]:
@@ -197,6 +227,10 @@ def _planned(job: Job, anew: bool = False) -> Run:
 def _prepared(job: Job, anew: bool = False) -> tuple[Setup, Corpus]:
     from xlm_platform.train.setup import Setup
 
-    setup = Setup.of(job, anew)
-    with Runtime(Location.of(job.storage)) as runtime:
-        return setup, setup.corpus(runtime.map)
+    setup, storage = Setup.of(job, anew), Location.of(job.storage)
+    sign = storage / "logs" / f"preparing-{uuid.uuid4().hex}"  # `clean` waits for it.
+    try:
+        with Runtime(storage) as runtime, exclusively(sign):
+            return setup, setup.corpus(runtime.map)
+    finally:
+        sign.remove()

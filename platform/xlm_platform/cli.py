@@ -1,22 +1,20 @@
 """The `xlm` command. Results go to standard output, and progress to standard error."""
 
-import dataclasses
-import json
 import shlex
 import shutil
 import signal
 import sys
 import webbrowser
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from xlm_models.errors import UserError
-from xlm_platform import api, score_tables, tables
+from xlm_platform import api, cluster_commands, score_tables, tables
 from xlm_platform.console import note
 from xlm_platform.corpus.formats import read_lines
+from xlm_platform.options import Folder, JobFile, Json, Lang, Model, Overrides, Overwrite, Storage, print_result
 from xlm_platform.storage import Location
 
 app = typer.Typer(
@@ -25,23 +23,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file; `xlm init` writes one.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.steps=50.")
-]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, an exported folder or a hub name.")]
-Lang = Annotated[str | None, typer.Option(help="The text's language, for a model with language embeddings.")]
-Folder = Annotated[str, typer.Argument(metavar="DIR")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def _print(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
-    if as_json:
-        print(json.dumps(result, default=dataclasses.asdict, allow_nan=False))
-    else:
-        show(result)
 
 
 @app.command()
@@ -53,10 +34,10 @@ def demo(
 ) -> None:
     """Pretrain a tiny model on built-in text in about 100 languages."""
     if search:
-        _print(api.demo_search(overrides or (), folder), as_json, score_tables.show_searched)
+        print_result(api.demo_search(overrides or (), folder), as_json, score_tables.show_searched)
         return
     trained, filled = api.demo(overrides or (), folder)
-    _print(trained, as_json, tables.show_trained)
+    print_result(trained, as_json, tables.show_trained)
     if not as_json:
         tables.show_filled(filled)
         print(f"\nOpen it in MLflow: {_program()} ui {shlex.quote(trained.run.rpartition('/')[0])}")
@@ -79,31 +60,31 @@ def init(
 @app.command()
 def prepare(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Read the text, learn the vocabulary and encode."""
-    _print(api.prepare(job, overrides or ()), as_json, tables.show_prepared)
+    print_result(api.prepare(job, overrides or ()), as_json, tables.show_prepared)
 
 
 @app.command()
 def plan(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Show what the run will train on, and what it will cost."""
-    _print(api.plan(job, overrides or ()), as_json, tables.show_estimate)
+    print_result(api.plan(job, overrides or ()), as_json, tables.show_estimate)
 
 
 @app.command()
 def train(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Prepare if needed, then train or resume."""
-    _print(api.train(job, overrides or ()), as_json, tables.show_trained)
+    print_result(api.train(job, overrides or ()), as_json, tables.show_trained)
 
 
 @app.command()
 def tune(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Search the job's search.space, or resume, and report what to train."""
-    _print(api.tune(job, overrides or ()), as_json, score_tables.show_searched)
+    print_result(api.tune(job, overrides or ()), as_json, score_tables.show_searched)
 
 
 @app.command()
 def finetune(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Train a model on a task, and score each language."""
-    _print(api.finetune(job, overrides or ()), as_json, score_tables.show_finetuned)
+    print_result(api.finetune(job, overrides or ()), as_json, score_tables.show_finetuned)
 
 
 @app.command()
@@ -122,7 +103,7 @@ def evaluate(
     result = api.evaluate(
         model, measure, data, layer, languages.replace(",", " ").split(), lang, max_examples, baseline or ()
     )
-    _print(result, as_json, score_tables.show_evaluation)
+    print_result(result, as_json, score_tables.show_evaluation)
 
 
 @app.command()
@@ -130,7 +111,7 @@ def adapt(
     job: JobFile, folder: Folder, overrides: Overrides = None, overwrite: Overwrite = False, as_json: Json = False
 ) -> None:
     """Export model.from with a trimmed or extended vocabulary, untrained."""
-    _print(api.adapt(job, folder, overrides or (), overwrite), as_json, score_tables.show_adapted)
+    print_result(api.adapt(job, folder, overrides or (), overwrite), as_json, score_tables.show_adapted)
 
 
 @app.command()
@@ -148,7 +129,7 @@ def fill_mask(
     as_json: Json = False,
 ) -> None:
     """Guess the tokens behind <mask>."""
-    _print(api.load_model(model).fill_mask(text, top, lang), as_json, tables.show_candidates)
+    print_result(api.load_model(model).fill_mask(text, top, lang), as_json, tables.show_candidates)
 
 
 @app.command()
@@ -165,7 +146,7 @@ def generate(
 ) -> None:
     """Continue a text with a CLM model."""
     continued = api.load_model(model).generate(text, tokens, temperature, seed, lang)
-    _print({"text": continued}, as_json, lambda result: print(result["text"]))
+    print_result({"text": continued}, as_json, lambda result: print(result["text"]))
 
 
 @app.command()
@@ -194,12 +175,12 @@ def embed(
         np.save(output, vectors)
         print(output)
     else:
-        _print(vectors.tolist(), as_json, lambda rows: np.savetxt(sys.stdout, rows, fmt="%.6g"))
+        print_result(vectors.tolist(), as_json, lambda rows: np.savetxt(sys.stdout, rows, fmt="%.6g"))
 
 
 @app.command()
 def ui(
-    target: Annotated[str, typer.Argument(metavar="[JOB|STORAGE]", help="A job file, or a storage folder.")] = "runs",
+    target: Storage = "runs",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
     browser: Annotated[bool, typer.Option(help="Open a browser when run on a terminal.")] = True,
 ) -> None:
@@ -211,6 +192,21 @@ def ui(
             webbrowser.open(address)
 
     api.ui(target, port, ready)
+
+
+@app.command()
+def clean(
+    target: Storage = "runs",
+    delete: Annotated[
+        bool, typer.Option("--delete", help="Remove it. It can be prepared again from the text.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """List the prepared data that no run or search uses."""
+    print_result(api.clean(target, delete), as_json, tables.show_unused)
+
+
+app.add_typer(cluster_commands.app)
 
 
 def main() -> None:

@@ -1,8 +1,6 @@
-"""The demo's text and job: Django's translation catalogues (BSD licence), read from the installed package."""
+"""The demo's folder, and the masks that it fills."""
 
-import importlib.util
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +9,10 @@ from xlm_models.errors import UserError
 from xlm_models.inference import Candidate, Pretrained
 from xlm_models.tokenizers import MASK, Tokenizer
 from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.demo_text import write_demo_text
 from xlm_platform.corpus.manifest import Corpus, read_tokens
 from xlm_platform.jobfile import write_template
+from xlm_platform.storage import Location
 
 _MOST_MASKS = 100
 _SHOWN = ("en", "de", "es", "ru", "el", "ar", "ja", "zh_Hans")
@@ -30,36 +30,11 @@ def write_demo(folder: Path) -> Path:
     """Write `corpus/<code>.txt` and `job.yaml`, unless they are there. Returns the job file."""
     job = folder / "job.yaml"
     if not job.exists():
-        documents = _django_messages()
         if (folder / "corpus").exists():
             raise UserError(f"{folder} has a corpus and no demo job. Choose another folder with --folder.")
-        (folder / "corpus").mkdir(parents=True)
-        for code, own in documents.items():
-            (folder / "corpus" / f"{code}.txt").write_text("\n\n".join(own) + "\n", encoding="utf-8")
+        write_demo_text(Location.of(folder / "corpus"))
         write_template("demo", job)
     return job
-
-
-def _django_messages() -> dict[str, list[str]]:
-    """Each language's documents: one message each, with a line for each of its plural forms."""
-    django = importlib.util.find_spec("django")
-    if not (django and django.origin and importlib.util.find_spec("polib")):
-        raise UserError(
-            "The demo reads its text from Django. Install the `demo` extra, or run: pip install django polib"
-        )
-    import polib
-
-    documents: dict[str, dict[str, None]] = defaultdict(dict)
-    for path in sorted(Path(django.origin).parent.glob("**/locale/*/LC_MESSAGES/*.po")):
-        code = path.parents[1].name
-        for entry in polib.pofile(str(path)):
-            if code == "en":
-                forms = [entry.msgid, entry.msgid_plural]
-            else:
-                forms = [entry.msgstr, *entry.msgstr_plural.values()] if entry.translated() else []
-            if lines := dict.fromkeys(" ".join(form.split()) for form in forms if form.strip()):
-                documents[code]["\n".join(lines)] = None
-    return {code: list(own) for code, own in documents.items()}
 
 
 def fill_held_out(model: Pretrained, cache: Cache, corpus: Corpus) -> Iterator[FilledMask]:

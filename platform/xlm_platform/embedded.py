@@ -5,11 +5,14 @@ import os
 import secrets
 import site
 import socket
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+_LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 
 # An embedded Ray shares its cores with training, where each wake-up of an idle process stalls every thread.
 _RESTFUL = {
@@ -25,30 +28,45 @@ _RESTFUL = {
 }
 
 
-def start_embedded(stack: ExitStack, scratch: str) -> None:
-    """On loopback, behind a token, and with no request to the outside. `stack` ends it."""
-    loopback = socket.if_indextoname(1)
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR else "/tmp"
+    return tempfile.TemporaryDirectory(None, "xlm", parent, ignore_cleanup_errors=True)
+
+
+def close_to_the_outside(stack: ExitStack) -> str:
+    """Until `stack` ends, a Ray that starts is on loopback, behind the token that this returns."""
+    loopback, token = socket.if_indextoname(1), secrets.token_hex(32)
     closed = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": token,
         "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray would report that reporting is off.
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
     stack.enter_context(environment(closed | _RESTFUL))
     stack.enter_context(ray_constant("ENABLE_RAY_CLUSTER", False))
-    import ray
     from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
     forget_token = AuthenticationTokenLoader.instance().reset_cache
     forget_token()  # Ray keeps the first token that a process sees.
     stack.callback(forget_token)
-    # Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file.
-    Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return token
+
+
+def write_provider(home: Path) -> None:
+    """Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file."""
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+
+
+def start_embedded(stack: ExitStack, scratch: str) -> None:
+    """`stack` ends it."""
+    close_to_the_outside(stack)
+    import ray
+
+    write_provider(Path(scratch))
     home = str(Path.home())
-    before = psutil.Process().children()
-    stack.callback(_shut_down, scratch, before)
+    stack.callback(_shut_down, scratch, psutil.Process().children())
     with environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": scratch}):
         ray.init(
             "local",
@@ -96,6 +114,10 @@ def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
             if any(scratch in argument for argument in child.cmdline()):
                 started += [child, *child.children(recursive=True)]
     ray.shutdown()
+    kill_all(started)
+
+
+def kill_all(started: list[psutil.Process]) -> None:
     for process in started:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from xlm_models.batch import OBJECTIVES, Objective
 from xlm_models.config import SIZES
@@ -28,6 +28,7 @@ from xlm_platform.schema import (
     listed,
 )
 from xlm_platform.search_section import Search
+from xlm_platform.storage import scrubbed
 
 # Where a recipe departs from the defaults below, which are XLM-R's.
 RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -169,6 +170,7 @@ class Train(Section):
     precision: Literal["fp32", "bf16", "fp16"] | None = None
     compile: bool | None = None
     activation_checkpointing: bool = False
+    sharded: bool | None = None
 
     @field_validator("objectives")
     @classmethod
@@ -200,18 +202,42 @@ class Evaluate(Section):
     max_examples: Annotated[Count, Field(le=100_000)] = 200
 
 
+class WorkerRange(Section):
+    min: Count
+    max: Count
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("should have a min that is not above its max")
+        return self
+
+
+def _as_range(value: Any) -> Any:
+    return dict(zip(("min", "max"), value, strict=True)) if isinstance(value, list) and len(value) == 2 else value
+
+
+_COUNT_OR_RANGE = Discriminator(lambda value: "[range]" if isinstance(value, dict | WorkerRange) else "[number]")
+_Workers = Annotated[Annotated[Count, NUMBER] | Annotated[WorkerRange, Tag("[range]")], _COUNT_OR_RANGE]
+
+
 class Cluster(Section):
-    workers: Count | None = None
+    workers: Annotated[_Workers | None, BeforeValidator(_as_range)] = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
+    restarts: Whole = 5  # In a row, with nothing saved in between.
+
+    @property
+    def least(self) -> int | None:
+        return self.workers.min if isinstance(self.workers, WorkerRange) else self.workers
 
     @property
     def most(self) -> int | None:
-        return self.workers
+        return self.workers.max if isinstance(self.workers, WorkerRange) else self.workers
 
     def check_rows(self, rows: float) -> None:
-        if (self.workers or 1) > rows:
+        if (self.most or 1) > rows:
             raise ValueError(
-                f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({self.workers})"
+                f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({self.most})"
             )
 
 
@@ -235,14 +261,14 @@ class BaseJob(Section):
             raise ValueError(
                 "names the run's folder: start with a letter or digit, use no / \\ or :, and 80 characters at most"
             )
-        if name.lower() in ("prepared", "logs", "mlflow.db", "mlflow-artifacts"):
+        if name.lower() in ("prepared", "logs", "demo-text", "mlflow.db", "mlflow-artifacts"):
             raise ValueError("is taken by the storage's own files; choose another")
         return name
 
     def flat(self) -> dict[str, Any]:
-        """Every setting under its dotted key."""
+        """Every setting under its dotted key, with no password, since this is what gets stored."""
         flat: dict[str, Any] = {}
-        for section, values in self.model_dump(mode="json").items():
+        for section, values in scrubbed(self.model_dump(mode="json")).items():
             flat |= (
                 {f"{section}.{key}": value for key, value in values.items()}
                 if isinstance(values, dict)

@@ -64,11 +64,14 @@ def load_either(path: str | Path) -> BaseJob:
 
 
 def load(
-    schema: type[Checked], job: str | Path | Mapping[str, Any] | Checked, overrides: Sequence[str] = ()
+    schema: type[Checked],
+    job: str | Path | Mapping[str, Any] | Checked,
+    overrides: Sequence[str] = (),
+    resolve: bool = True,
 ) -> Checked:
     """A checked job from a YAML file, a mapping or a job, with `key=value` overrides on top.
 
-    Relative paths count from the file that holds them, and otherwise from the working directory.
+    `resolve` makes paths absolute, from the file that holds them, and otherwise from the working directory.
     """
     folder = Path.cwd()
     settings: dict[str, Any]
@@ -99,7 +102,9 @@ def load(
         kind = UnknownSetting if any(one["type"] == "extra_forbidden" for one in error.errors()) else UserError
         raise kind("\n".join(_explain(schema, one) for one in error.errors())) from None
 
-    return _with_absolute_paths(checked, lambda key: Path.cwd() if key in overridden else folder)
+    return (
+        _with_absolute_paths(checked, lambda key: Path.cwd() if key in overridden else folder) if resolve else checked
+    )
 
 
 def is_hub_name(name: str, base: Path) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, Self, TextIO, TypeVar
 
 from xlm_models.errors import UserError
 from xlm_platform.console import console, note
-from xlm_platform.embedded import environment, ray_constant, start_embedded
+from xlm_platform.embedded import environment, ray_constant, scratch_folder, start_embedded
 from xlm_platform.mapping import Work, tracked
 from xlm_platform.storage import Location, without_secrets
 
@@ -24,7 +24,6 @@ Result = TypeVar("Result")
 
 _TASKS, _TASK_BYTES = 512, 1 << 22
 _WORTH_RAY_BYTES = 1 << 23
-_LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 
 # Read when Ray is imported or started.
 _ALWAYS = {
@@ -40,7 +39,13 @@ class Runtime:
     """
 
     def __init__(self, storage: Location) -> None:
+        if storage.is_local and "runtime_resources" in Path(storage.path).parts:
+            raise UserError(
+                "storage lies in the Ray job's own folder, which vanishes with the job. "
+                "Set it to a bucket, or to the absolute path of a folder that every node shares."
+            )
         self.storage = storage
+        self._checked: set[str] = set()
         self.embedded = False
         self.log: Path | None = None
         self.scratch = ""  # A local folder for Ray's own files, removed at the end.
@@ -57,10 +62,7 @@ class Runtime:
             return
         self.storage.make_folder()
         self.log = self._divert_output()
-        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR else "/tmp"
-        self.scratch = self._stack.enter_context(
-            tempfile.TemporaryDirectory(None, "xlm", parent, ignore_cleanup_errors=True)
-        )
+        self.scratch = self._stack.enter_context(scratch_folder())
         self._stack.enter_context(environment(_ALWAYS))
         import ray
 
@@ -76,6 +78,14 @@ class Runtime:
             start_embedded(self._stack, self.scratch)
         else:
             self._join(address)
+            self.check_nodes()
+
+    def check_nodes(self) -> None:
+        """Those that have come since the last time."""
+        from xlm_platform.nodes import check_nodes, live_nodes
+
+        check_nodes(new := live_nodes().keys() - self._checked, self.storage)
+        self._checked |= new
 
     def _has_ray(self) -> bool:
         return "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
@@ -154,3 +164,5 @@ def _or_mistake(function: Callable[[Item], Result], item: Item) -> Result | User
         return function(item)
     except UserError as error:
         return error
+    except (FileNotFoundError, PermissionError) as error:
+        return UserError(f"{error}. Every node must be able to read the corpus, under the same path.")

@@ -38,6 +38,15 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(?<=://)[^/@\s]*@", "", text)
 
 
+def scrubbed(value: Any) -> Any:
+    """JSON values, `without_secrets` in each string."""
+    if isinstance(value, dict):
+        return {key: scrubbed(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [scrubbed(own) for own in value]
+    return without_secrets(value) if isinstance(value, str) else value
+
+
 @dataclass(frozen=True)
 class Location:
     """A file or folder. `name` is what users call it: an absolute path or a URI."""
@@ -134,13 +143,13 @@ class Location:
 
     def read_record(self, kind: type[Record]) -> Record | None:
         """None if there is no such file. Raises Damaged if it cannot be understood."""
-        if not self.exists():
-            return None
         try:
             fields = json.loads(self.read())
             if (version := fields.pop("version")) > FORMAT_VERSION:
                 raise UserError(f"{self} has format {version}, from a newer release. Upgrade xlm-platform.")
             return _adapter(kind).validate_python(fields)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Damaged(f"{self} is damaged. Restore it from a copy.") from None
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from textwrap import shorten
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
 from xlm_platform.train.events import mean_of
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from xlm_platform.demo import FilledMask
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
+    from xlm_platform.unused import Unused
 
 # A model that is not this far below the unigram loss has learned little but word frequencies.
 CLEARLY_BELOW_UNIGRAM = 0.1
@@ -154,3 +157,13 @@ def show_filled(filled: Sequence[FilledMask]) -> None:
 def show_candidates(masks: Sequence[Sequence[Candidate]]) -> None:
     rows = ([str(number), one.text, f"{one.probability:.4f}"] for number, own in enumerate(masks, 1) for one in own)
     table(["mask", "token", "probability"], rows, text_columns=2)
+
+
+def show_unused(unused: Unused) -> None:
+    if not unused.files:
+        out.print("All prepared data is in use.")
+        return
+    rows = ([shorten(" ".join(own.languages), 60), f"{own.vocab_size:,}", f"{own.tokens:,}"] for own in unused.corpora)
+    table(["unused corpus", "vocabulary", "tokens"], rows)
+    sizes = ", ".join(f"{decimal(size)} of {kind}" for kind, size in unused.bytes.items())
+    out.print(f"\nRemoved {sizes}." if unused.removed else f"\nNo run uses {sizes}. --delete removes them.")

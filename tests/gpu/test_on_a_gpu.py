@@ -18,8 +18,10 @@ from tests.models.helpers import (
 )
 from xlm_models.batch import IGNORED
 from xlm_models.config import EncoderConfig, OptimizerConfig
+from xlm_models.gauges import Stopwatch, matmul_rate, peak_rate
 from xlm_models.hardware import Execution
 from xlm_models.heads import LanguageModel
+from xlm_models.sharding import whole
 from xlm_models.step import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -57,6 +59,25 @@ def test_the_compiled_step_under_ddp_follows_the_cpu_and_never_waits(layout, tmp
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert result.skipped_in_a_row == 0
+
+
+@both_recipes
+def test_the_compiled_step_under_fsdp_follows_the_cpu(layout, tmp_path):
+    expected = make_step(small_config(layout))
+    with one_rank_group("nccl", tmp_path):
+        step = make_step(small_config(layout), "cuda", sharded=True)
+        assert losses_of(step) == pytest.approx(losses_of(expected), rel=0.02)
+        assert whole(step.model).state_dict().keys() == expected.model.state_dict().keys()
+
+
+def test_the_gauges():
+    device, stopwatch = torch.device("cuda"), Stopwatch(torch.device("cuda"))
+    stopwatch.start()
+    measured = matmul_rate(device, "fp16", 4096)
+    stopwatch.stop()
+    torch.cuda.synchronize()
+    assert stopwatch.read() > 10 * 2 * 4096**3 / measured / 2
+    assert 0.3 < measured / peak_rate(device, "fp16") < 1.5
 
 
 @both_recipes

@@ -7,11 +7,12 @@ from torch import distributed, multiprocessing
 
 from xlm_models.batch import IGNORED
 from xlm_models.config import EncoderConfig, OptimizerConfig
-from xlm_models.hardware import Execution
+from xlm_models.hardware import DTYPES, Execution, best_precision
 from xlm_models.heads import LanguageModel
 from xlm_models.huggingface.config import XLM_R_IDS, to_hf_config
 from xlm_models.huggingface.weights import to_hf_weights
 from xlm_models.objectives import mask_tokens
+from xlm_models.sharding import shard
 from xlm_models.step import Step
 from xlm_models.tokenizers import SpecialIds
 
@@ -58,9 +59,17 @@ def transformers_loss(theirs, batch):
     return theirs(input_ids=batch.tokens, labels=labels).loss
 
 
-def make_step(config, device="cpu", **execution):
+def make_step(config, device="cpu", sharded=False, **execution):
     optimizer = OptimizerConfig(muon_momentum=0.9 if config.modern else None)
-    return Step(random_model(config).to(device), optimizer, Execution(**execution), 8, config.max_len)
+    model, device = random_model(config), torch.device(device)
+    dtype = DTYPES[execution.get("precision") or best_precision(device)]
+    return Step(
+        shard(model, device, dtype) if sharded else model.to(device),
+        optimizer,
+        Execution(**execution),
+        8,
+        config.max_len,
+    )
 
 
 def losses_of(step, rows=slice(None), steps=4):

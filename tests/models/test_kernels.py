@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from xlm_models import loss
 from xlm_models.dropout import attention, dropout
 from xlm_models.muon import Muon, orthogonalise
+from xlm_models.sharding import Share
 
 
 def loss_inputs():
@@ -86,7 +87,7 @@ def test_muon_follows_torchs():
     torch.manual_seed(0)
     start = torch.randn(24, 64)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
-    muon = Muon({"matrix": ours}, 0.9, 0.1)
+    muon = Muon({"matrix": ours}, {"matrix": ours.shape}, 0.9, 0.1, Share())
     reference = torch.optim.Muon([theirs], 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(5):
         theirs.grad = torch.randn(24, 64)

@@ -151,6 +151,16 @@ def test_the_compiled_step_under_ddp_follows_the_eager_one(layout, monkeypatch, 
 
 
 @pytest.mark.parametrize("layout", ["xlm-r", "modern"])
+def test_the_compiled_step_under_fsdp_follows_the_eager_one(layout, monkeypatch, tmp_path):
+    expected = losses_of(make_step(small_config(layout)))
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    settings = {"compile": True, "precision": "bf16", "micro_batch": 4, "activation_checkpointing": True}
+    with one_rank_group("gloo", tmp_path):
+        assert losses_of(make_step(small_config(layout), sharded=True, **settings)) == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("layout", ["xlm-r", "modern"])
 def test_a_step_never_reads_a_value_back(layout):
     called = set()
 

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
@@ -15,12 +14,13 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from tests.on_ray.helpers import free_port, wait_for
 from xlm_platform.jobfile import load_job
 from xlm_platform.search.records import Trials
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoints
 
-STEPS = 600
+STEPS = 900
 
 
 class Shell:
@@ -84,13 +84,6 @@ class Shell:
             self.proxy.accept()
 
 
-def wait_for(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def stop(process, how, seconds):
     """Signal the command alone, and see that all which it started ends too."""
     family = psutil.Process(process.pid).children(recursive=True)
@@ -150,7 +143,9 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
         wait_for(lambda p=process, s=before: p.poll() is not None or saved() > s)
         with frozen(process):
             assert shell.listening(psutil.Process(process.pid)) == {"127.0.0.1"}
-        assert "Traceback" not in stop(process, how, seconds)
+        told = stop(process, how, seconds)
+        assert "Traceback" not in told
+        assert ("Saving after this step" in told) == (how == signal.SIGINT)
         assert before < saved() < STEPS
     resumed = json.loads(shell.run("train", "job.yaml", "name=killed", "--json")[0])
 
@@ -166,8 +161,7 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
     assert sorted(path.name for path in shell.folder.iterdir()) == ["job.yaml", "t" * 90]
     shell.assert_quiet()
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     server = shell.start("ui", "job.yaml", "--port", str(port))
     assert server.stdout.readline() == f"MLflow is at http://127.0.0.1:{port}\n"
     address = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={resumed['mlflow_run_id']}"

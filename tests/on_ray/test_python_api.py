@@ -8,15 +8,17 @@ import pytest
 import ray
 import transformers
 from mlflow import MlflowClient
+from pyarrow import fs
 from torch.testing import assert_close
 
 from tests.corpus.helpers import prepared
 from tests.evaluate.helpers import topic_task
 from tests.stream.helpers import same
 from tests.train.helpers import final_weights, launch, losses
-from xlm_platform import api
+from xlm_platform import api, nodes
 from xlm_platform.storage import Location
 from xlm_platform.stream import datasource
+from xlm_platform.train import placement
 from xlm_platform.train.checkpoint import Checkpoints
 from xlm_platform.train.run import Run
 
@@ -170,3 +172,19 @@ def test_a_stopped_trial_of_two_workers_frees_them_for_the_next(small_job, tmp_p
     assert [trial.status for trial in result.trials] == ["finished", "stopped", "failed", "finished"]
     assert "needs 5000 workers" in result.trials[2].reason
     assert ray.get(ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "free").remote(), timeout=60) == "free"
+
+
+def test_a_gpu_that_cannot_come_is_refused(small_job, monkeypatch):
+    monkeypatch.setattr(placement, "SECONDS_FOR_AN_AUTOSCALER", 0)
+    with pytest.raises(api.UserError, match="no node is on its way"):
+        api.train(small_job("no-gpu", "cluster={device: gpu, workers: 256}", "train.batch_size=256"))
+
+
+def test_a_node_with_other_storage_or_versions_is_refused(tmp_path, monkeypatch):
+    nodes.check_nodes(nodes.live_nodes(), Location.of(tmp_path))
+    monkeypatch.chdir(tmp_path)  # A relative path is then another folder to Ray's workers.
+    with pytest.raises(api.UserError, match="does not see what this command wrote"):
+        nodes.check_nodes(nodes.live_nodes(), Location(fs.LocalFileSystem(), "private", "private"))
+    monkeypatch.setattr(nodes, "version", lambda name: "0.1")
+    with pytest.raises(api.UserError, match=r"other versions .* torch [\d.]+, not 0\.1"):
+        nodes.check_nodes(nodes.live_nodes(), Location.of(tmp_path))

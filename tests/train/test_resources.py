@@ -13,6 +13,8 @@ LAPTOP, GPU_NODES = [{"CPU": 8}], [{}, {"CPU": 32, "GPU": 4}, {"CPU": 16, "GPU":
         ({}, LAPTOP, Workers(1, 8, False)),
         ({"workers": 3}, LAPTOP, Workers(3, 2, False)),
         ({"workers": 9}, LAPTOP, Workers(9, 0.25, False)),
+        ({"workers": [2, 99]}, LAPTOP, Workers(8, 1, False)),
+        ({"workers": {"min": 2, "max": 16}}, GPU_NODES, Workers(8, 1, True)),
         ({}, GPU_NODES, Workers(8, 1, True)),
         ({"workers": 3, "device": "cpu"}, GPU_NODES, Workers(3, 16, False)),
     ],

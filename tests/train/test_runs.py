@@ -10,11 +10,9 @@ from torch.testing import assert_close
 from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
 from xlm_models.heads import LanguageModel
-from xlm_platform.storage import Location
 from xlm_platform.train import tensors, worker
-from xlm_platform.train.events import Saved, Score, Validated
+from xlm_platform.train.events import Progress, Saved, Score, Validated
 from xlm_platform.train.loop import Diverged
-from xlm_platform.train.run import exclusively
 
 RECIPES = ["xlm-r", "xlm", "modern"]
 
@@ -38,7 +36,7 @@ def test_a_resumed_run_ends_with_the_same_bits(small_job, recipe, monkeypatch):
 def test_a_harmed_checkpoint_gives_way_to_the_one_before(small_job, harm):
     run, _ = finished(job := small_job(f"harmed-{harm}"))
     expected, folder = final_weights(run.checkpoints), Path(run.checkpoints.listed()[-1].folder.path)
-    file = folder / ("checkpoint.json" if harm in ("record", "unfinished") else "optimizer-000.safetensors")
+    file = folder / ("checkpoint.json" if harm in ("record", "unfinished") else "optimizer-0000-000.safetensors")
     content = file.read_bytes()
     file.unlink()
     if harm not in ("delete", "unfinished"):
@@ -51,7 +49,7 @@ def test_a_harmed_checkpoint_gives_way_to_the_one_before(small_job, harm):
 
 def test_a_run_whose_checkpoints_are_all_damaged_is_not_overwritten(small_job):
     run, _ = finished(job := small_job("ruined", "train.steps=4"))
-    Path(run.checkpoints.listed()[0].folder.path, "model-000.safetensors").write_bytes(b"")
+    Path(run.checkpoints.listed()[0].folder.path, "model-0000-000.safetensors").write_bytes(b"")
     with pytest.raises(UserError, match=r"Every checkpoint .* is damaged"):
         launch(job)
 
@@ -116,7 +114,7 @@ def test_moved_storage_resumes(small_job, tmp_path):
 
 def test_divergence_stops_the_run_and_keeps_the_good_checkpoints(small_job, monkeypatch):
     run, events = launch(small_job("diverged", "train.steps=40", "train.checkpoint_every=1", "train.valid_every=40"))
-    next(event for event in events if isinstance(event, Saved) and event.step == 5)
+    next(event for event in events if isinstance(event, Progress) and event.step == 5)
     forward = LanguageModel.forward
     monkeypatch.setattr(LanguageModel, "forward", lambda *call: forward(*call) * torch.nan)
     with pytest.raises(Diverged, match="by step 15"):
@@ -137,15 +135,6 @@ def test_the_loss_falls_in_every_language(small_job, recipe):
     )
     first, *_, last = (event.scores["mlm"] for event in events if isinstance(event, Validated))
     assert [code for code in first if last[code].loss < first[code].loss] == ["en", "ru", "sw"]
-
-
-def test_one_command_at_a_time(tmp_path):
-    with (
-        exclusively(Location.of(tmp_path)),
-        pytest.raises(UserError, match="Another command"),
-        exclusively(Location.of(tmp_path)),
-    ):
-        pass
 
 
 def test_a_newer_format_is_refused(small_job):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -99,6 +99,7 @@ class Corpus:
     languages: dict[str, Language]
     pairs: dict[str, Pair]
     counts_path: str  # Of all training text.
+    text_paths: list[str] = field(default_factory=list)  # The text shards that it was made from.
 
     @property
     def codes(self) -> list[str]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer, load_tokenizer
@@ -37,14 +38,12 @@ def prepare_corpus(
         require_packages()
     if given and vocab.trim:  # What the text needs shows once it is encoded.
         whole = prepare_corpus(found, data, Vocab(), cache, run, given)
-        paths = [own.counts_path for own in whole.languages.values()] + [
-            p for own in whole.pairs.values() for p in own.counts_paths
-        ]
-        given = trimmed(given, [read_counts(cache, given.size, path) for path in paths], vocab.size)
+        counts = [read_counts(cache, given.size, path) for path in _counts_paths(whole.languages, whole.pairs)]
+        given = trimmed(given, counts, vocab.size)
     codes = _read_codes(vocab.codes) if vocab.codes else None
     settings = [vocab.model_dump(exclude={"origin", "codes"}), codes, given and digest_of(given)]
     stamps = [
-        [(file.stamp, file.languages, file.guess) for file in own] for own in (found.text, found.valid, found.parallel)
+        [(one.stamp, one.languages, one.guess) for one in own] for own in (found.text, found.valid, found.parallel)
     ]
     shortcut = key_of(stamps, data.model_dump(include=_DATA_KEYS), data.codes_named(), settings)
     if (unchanged := cache.get(Unchanged, shortcut)) and (corpus := cache.get(Corpus, unchanged.corpus)):
@@ -54,29 +53,38 @@ def prepare_corpus(
     content = [(own.name, _held_out_key(own, data), own.text.digest, own.keep) for own in gathered.values()]
     key = key_of(content, settings, [own.empty for own in gathered.values()])
     if not (corpus := cache.get(Corpus, key)):
-        held_out = _hold_out(cache, gathered, data, run)
-        barred = Barred.of(
-            cache, held_out.values(), [own.valid for own in gathered.values() if own.valid], bool(found.parallel)
-        )
-        if not (
-            vocabulary := store_vocabulary(cache, given) if given and not vocab.extend else cache.get(Vocabulary, key)
-        ):
-            samples = [draw_samples(cache, gathered, barred, vocab, run)]
-            work, files = (
-                Work("Learning the vocabulary"),
-                given.files if given else None,
-            )  # A tokenizer does not travel.
-            [vocabulary] = run(
-                lambda drawn: store_vocabulary(
-                    cache, learn_tokenizer(drawn, vocab, codes, load_tokenizer(files) if files else None)
-                ),
-                samples,
-                work,
-            )
-            cache.put(key, vocabulary)
+        held_out, valid = _hold_out(cache, gathered, data, run), [own.valid for own in gathered.values() if own.valid]
+        barred = Barred.of(cache, held_out.values(), valid, bool(found.parallel))
+        vocabulary = store_vocabulary(cache, given) if given and not vocab.extend else cache.get(Vocabulary, key)
+        vocabulary = vocabulary or cache.put(key, _learn(cache, gathered, barred, vocab, codes, given, run))
         corpus = cache.put(key, _encode(cache, gathered, held_out, barred, vocabulary, key_of(content), run))
     cache.put(shortcut, Unchanged(key))
     return corpus
+
+
+def _learn(
+    cache: Cache,
+    gathered: Mapping[Key, Gathered],
+    barred: Barred,
+    vocab: Vocab,
+    codes: list[Code] | None,
+    extended: Tokenizer | None,
+    run: Map,
+) -> Vocabulary:
+    files = extended.files if extended else None  # A tokenizer does not travel.
+
+    def learn(samples: Any) -> Vocabulary:
+        return store_vocabulary(cache, learn_tokenizer(samples, vocab, codes, load_tokenizer(files) if files else None))
+
+    [vocabulary] = run(learn, [draw_samples(cache, gathered, barred, vocab, run)], Work("Learning the vocabulary"))
+    return vocabulary
+
+
+def _counts_paths(languages: Mapping[str, Language], pairs: Mapping[str, Pair]) -> list[str]:
+    return [
+        *(own.counts_path for own in languages.values()),
+        *(path for own in pairs.values() for path in own.counts_paths),
+    ]
 
 
 def _read_codes(path: str) -> list[Code]:
@@ -121,9 +129,7 @@ def _encode(
     named = list(zip((own.name for own in gathered.values()), finished, strict=True))
     languages = {name: own for name, own in named if isinstance(own, Language)}
     pairs = {name: own for name, own in named if isinstance(own, Pair)}
-    paths = [own.counts_path for own in languages.values()] + [
-        path for own in pairs.values() for path in own.counts_paths
-    ]
-    counts_path = write_counts(cache, read_counts(cache, vocabulary.size, *paths))
+    counts_path = write_counts(cache, read_counts(cache, vocabulary.size, *_counts_paths(languages, pairs)))
     digest = key_of(content, [[shard.key for shard in own] for own in shards.values()])
-    return Corpus(digest, vocabulary, languages, pairs, counts_path)
+    texts = [shard.path for own in gathered.values() for text in (own.text, own.valid) if text for shard in text.shards]
+    return Corpus(digest, vocabulary, languages, pairs, counts_path, texts)

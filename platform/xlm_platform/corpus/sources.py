@@ -8,7 +8,7 @@ from xlm_platform.corpus.codes import is_surely_a_code
 from xlm_platform.corpus.layouts import for_testing, for_training, is_beside_the_corpus, language_folders, recognise
 from xlm_platform.corpus.listing import Listed, list_files
 from xlm_platform.job import Data, Source
-from xlm_platform.storage import Location
+from xlm_platform.storage import Location, is_uri
 
 HOW_TO_NAME = "Name plain text files <language>.txt, or write [{path: FILE_OR_FOLDER, language: CODE}]."
 
@@ -47,7 +47,8 @@ def find_text(
     found: dict[str, RawFile] = {}
     passed_over = []
     for source in sorted(sources, key=lambda source: bool(source.language or source.language_field)):  # Those win.
-        listed = [file for file in list_files(source.path, key) if file.named or not _is_within(file.location, ignore)]
+        inside = [path for path in map(_bare, ignore) if not source.path.startswith(f"{path}/")]  # Not around it.
+        listed = [file for file in list_files(source.path, key) if file.named or not _is_within(file.location, inside)]
         folders, files = language_folders(listed), []
         for file in listed:
             wanted = not is_beside_the_corpus(file) and (key != "data.text" or not for_testing(file))
@@ -89,8 +90,12 @@ def _for_validation(files: list[RawFile], shared: bool) -> list[RawFile]:
     ]
 
 
+def _bare(name: str) -> str:
+    return name.partition("?")[0] if is_uri(name) else name
+
+
 def _is_within(location: Location, names: Collection[str]) -> bool:
-    name = location.name
+    name = _bare(location.name)
     while name and name not in names:
         name = name.rpartition("/")[0]
     return bool(name)

@@ -9,13 +9,14 @@ from typing import Any
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
-from xlm_platform.finetune.results import Outcome, Started, Table, table_of, trials_of
+from xlm_platform.finetune.results import Outcome, Started, Table, Trial, table_of, trials_of
+from xlm_platform.lease import exclusively
 from xlm_platform.runtime import Runtime
 from xlm_platform.storage import Location
 from xlm_platform.task_job import FinetuneJob
-from xlm_platform.tracking import Tracker, metric_name, tracking_uri
+from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name, tracking_uri
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
-from xlm_platform.train.run import claim, exclusively, refuse_changes, run_folder
+from xlm_platform.train.run import claim, refuse_changes, run_folder
 from xlm_platform.train.stored_model import BEST, Best
 
 _RECORD, _OUTCOME = "finetune.json", "outcome.json"
@@ -49,67 +50,63 @@ class Finetuned(Table):
 
 def finetune(job: FinetuneJob) -> Finetuned:
     storage, folder = Location.of(job.storage), run_folder(job)
-    uri, dataset = tracking_uri(storage, job.tracking.uri), load_dataset(job.task)
-    settings = {key: value for key, value in job.flat().items() if not key.startswith((*_FREE, *_FILES))}
+    tracking_uri(storage, job.tracking.uri)
+    dataset = load_dataset(job.task)
+    trials = trials_of(job, dataset)
+    settings = _fixed_settings(job, dataset, trials[0])
+    with Runtime(storage) as runtime, exclusively(folder):
+        claim(folder, _RECORD)
+        done = {own.base_name: found for own in folder.children() if (found := (own / _OUTCOME).read_record(Outcome))}
+        if stored := (folder / _RECORD).read_record(FinetuneRecord) if done else None:
+            refuse_changes(job, stored.settings, settings)
+
+        def remaining() -> tuple[int, Any] | None:
+            pending = [one for one in trials if one.name not in done or done[one.name].trial.identity != one.identity]
+            return (len(trials) - len(pending), partial(_work, job, dataset, pending)) if pending else None
+
+        with Tracker(job, stored.mlflow_run_id if stored else None) as tracker:
+            (folder / _RECORD).write_record(FinetuneRecord(settings, tracker.run_id))
+            tracker.parameters(job_parameters(job))
+            if remaining():
+                runtime.start()
+                from xlm_platform.train.launch import on_ray  # Ray reads its settings when it is imported.
+
+                with closing(on_ray(remaining, job.cluster, job.train.batch_size, runtime, can_save=False)) as events:
+                    for outcome in _recorded(events, tracker, dataset):
+                        (folder / outcome.trial.name / _OUTCOME).write_record(outcome)
+                        done[outcome.trial.name] = outcome
+            return _conclude(job, dataset, [done[trial.name] for trial in trials], tracker)
+
+
+def _fixed_settings(job: FinetuneJob, dataset: Dataset, first: Trial) -> dict[str, Any]:
     examples = [
         {code: [(one.texts, one.labels) for one in own] for code, own in split.items()}
         for split in (dataset.train, dataset.dev, dataset.test)
     ]
-    trials = trials_of(job, dataset)
-    settings |= {"the examples' digest": key_of(examples), "model.from": trials[0].identity}
-    with exclusively(folder), Runtime(storage) as runtime:
-        claim(folder, _RECORD)
-        done = {
-            child.base_name: found
-            for child in folder.children()
-            if child.is_folder() and (found := (child / _OUTCOME).read_record(Outcome))
-        }
-        if stored := (folder / _RECORD).read_record(FinetuneRecord) if done else None:
-            refuse_changes(job, stored.settings, settings)
-        with Tracker(
-            uri, storage, job.tracking.experiment, job.name, stored.mlflow_run_id if stored else None
-        ) as tracker:
-            (folder / _RECORD).write_record(FinetuneRecord(settings, tracker.run_id))
-            tracker.parameters(
-                {key: value for key, value in job.flat().items() if value and not key.startswith("tracking.")}
-            )
-            if pending := [
-                trial for trial in trials if trial.name not in done or done[trial.name].trial.identity != trial.identity
-            ]:
-                runtime.start()
-                from xlm_platform.train.launch import on_ray  # Ray reads its settings when it is imported.
+    settings = {key: value for key, value in job.flat().items() if not key.startswith((*_FREE, *_FILES))}
+    return settings | {"the examples' digest": key_of(examples), "model.from": first.identity}
 
-                with closing(
-                    on_ray(partial(_work, job, dataset, pending), job.cluster, job.train.batch_size, runtime)
-                ) as events:
-                    for outcome in _recorded(events, tracker, dataset):
-                        (folder / outcome.trial.name / _OUTCOME).write_record(outcome)
-                        done[outcome.trial.name] = outcome
-            by_model = {trial.model: [done[t.name] for t in trials if t.model == trial.model] for trial in trials}
-            (folder / BEST).write_record(
-                Best(max(by_model[job.model.origin], key=lambda outcome: outcome.dev).trial.name)
-            )
-            tables = {model: table_of(outcomes, dataset) for model, outcomes in by_model.items()}
-            table = tables.pop(job.model.origin)
-            result = Finetuned(
-                **vars(table), run=folder.name, metric=dataset.metric, mlflow_run_id=tracker.run_id, baselines=tables
-            )
-            each = {
-                f"test_{dataset.metric}/{metric_name(code)}": own[dataset.metric]
-                for code, own in table.languages.items()
-            }
-            overall = {"test/mean": table.mean, "test/gap": table.gap, "test/spread": table.spread}
-            tracker.metrics(
-                job.train.seeds, {name: value for name, value in (each | overall).items() if value is not None}
-            )
-            tracker.json("results", "table.json", asdict(result))
+
+def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], tracker: Tracker) -> Finetuned:
+    folder, metric = run_folder(job), dataset.metric
+    by_model = {one.trial.model: [own for own in outcomes if own.trial.model == one.trial.model] for one in outcomes}
+    (folder / BEST).write_record(Best(max(by_model[job.model.origin], key=lambda outcome: outcome.dev).trial.name))
+    tables = {model: table_of(own, dataset) for model, own in by_model.items()}
+    table = tables.pop(job.model.origin)
+    result = Finetuned(**vars(table), run=folder.name, metric=metric, mlflow_run_id=tracker.run_id, baselines=tables)
+    metrics = {f"test_{metric}/{metric_name(code)}": own[metric] for code, own in table.languages.items()}
+    metrics |= {"test/mean": table.mean, "test/gap": table.gap, "test/spread": table.spread}
+    tracker.metrics(job.train.seeds, {name: value for name, value in metrics.items() if value is not None})
+    tracker.json("results", "table.json", asdict(result))
     return result
 
 
-def _work(*arguments: Any) -> Iterator[Any]:
+def _work(
+    job: FinetuneJob, dataset: Dataset, trials: list[Trial], device: Any, rank: int, ranks: int, _: object
+) -> Iterator[Any]:
     from xlm_platform.finetune.worker import work  # The driver needs no torch.
 
-    return work(*arguments)
+    return work(job, dataset, trials, device, rank, ranks)
 
 
 def _recorded(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> Iterator[Outcome]:

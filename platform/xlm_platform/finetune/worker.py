@@ -128,13 +128,12 @@ def _fine_tune(
         }
         return {"dev": scores}
 
-    def save(done: int, scores: Scores, rate: float) -> str:
+    def save(done: int, scores: Scores, rate: float) -> None:
         nonlocal chosen
         if not best or (watch.loss(scores) or 0.0) < (chosen.valid_loss or 0.0):
             best.update({name: value.to("cpu", copy=True) for name, value in model.state_dict().items()})
             chosen = replace(chosen, step=done, valid=scores, valid_loss=watch.loss(scores))
         chosen = replace(chosen, tokens_per_second=rate)
-        return ""
 
     yield Started(trial, course.end)
     yield Notice(f"{trial.name}: {course.end:,} steps on {', '.join(trial.train)}, on {ranks} × {device.type}")

@@ -8,6 +8,7 @@ from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.job import Job
+from xlm_platform.lease import exclusively
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.plots import label
 from xlm_platform.search.proposals import Proposals, known_points
@@ -17,15 +18,14 @@ from xlm_platform.search.report import PAGE, WINNER, report_files
 from xlm_platform.search.setting import Setting, settle
 from xlm_platform.search.space import Space, settings_at
 from xlm_platform.storage import Location
-from xlm_platform.tracking import Tracker, metric_name, tracking_uri
-from xlm_platform.train.run import claim, exclusively, fixed_settings, refuse_changes, run_folder
+from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name, tracking_uri
+from xlm_platform.train.run import claim, fixed_settings, refuse_changes, run_folder
 
 RECORD = "search.json"
 _FIXED = (
     "search.score",
     "search.equal",
     "search.trial_seconds",
-    "search.task",
     "search.asha",
     "train.steps",
     "evaluate.",
@@ -55,44 +55,35 @@ class Searched:
 def tune(job: Job) -> Searched:
     """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
     storage, folder, space = Location.of(job.storage), run_folder(job), Space.of(job)
-    uri, trials = tracking_uri(storage, job.tracking.uri), Trials(folder / "trials")
-    points_known = known_points(space, job.search)
-    with exclusively(folder), Runtime(storage) as runtime:
+    trials, points = Trials(folder / "trials"), known_points(space, job.search)
+    tracking_uri(storage, job.tracking.uri)
+    with Runtime(storage) as runtime, exclusively(folder):
         claim(folder, RECORD)
-        setting = settle(job, space, folder, runtime.map, points_known)
-        settings = _settings(job, setting)
-        stored = (folder / RECORD).read_record(SearchRecord)
+        setting = settle(job, space, folder, runtime.map, points)
+        settings, stored = _settings(job, setting), (folder / RECORD).read_record(SearchRecord)
         if stored and trials.all():
             refuse_changes(job, stored.settings, settings)
             if any(setting.digests.get(key, digest) != digest for key, digest in stored.digests.items()):
                 raise UserError(f"{folder} was searched on other text. Put it back, or use name=OTHER.")
-        with Tracker(
-            uri, storage, job.tracking.experiment, job.name, stored.mlflow_run_id if stored else None
-        ) as parent:
-            (folder / RECORD).write_record(SearchRecord(settings, setting.digests, parent.run_id))
-            parent.parameters(
-                {key: value for key, value in job.flat().items() if value and not key.startswith("tracking.")}
-            )
+        with Tracker(job, stored.mlflow_run_id if stored else None) as parent:
+            digests = (stored.digests if stored and trials.all() else {}) | setting.digests
+            (folder / RECORD).write_record(SearchRecord(settings, digests, parent.run_id))
+            parent.parameters(job_parameters(job))
             ended = _run(setting, trials, Proposals(space, job.search, trials, setting.scoring.sign), parent, runtime)
-            files = report_files(job, space, setting.scoring, ended)
-            for name, content in files.items():
-                (folder / name).write(content)
-            parent.files("report", lambda target: _write(files, target))
-            if not (points := ranked(ended, setting.scoring)):
-                reason = next((trial.reason for trial in ended if trial.status == "failed"), "")
-                raise UserError(f"No trial finished. {reason} All the reasons are in {folder / PAGE}.")
-            parent.metrics(len(ended), {f"best/{name}": value for name, value in points[0].summary.items()})
-    conclusion = verdict(ended, setting.scoring)
-    return Searched(
-        ended,
-        points,
-        points[0],
-        conclusion,
-        setting.scoring,
-        (folder / PAGE).name,
-        (folder / WINNER).name,
-        parent.run_id,
-    )
+            return _conclude(job, space, setting.scoring, ended, parent)
+
+
+def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], parent: Tracker) -> Searched:
+    folder, files = run_folder(job), report_files(job, space, scoring, ended)
+    for name, content in files.items():
+        (folder / name).write(content)
+    parent.files("report", lambda target: _write(files, target))
+    if not (points := ranked(ended, scoring)):
+        reason = next((trial.reason for trial in ended if trial.status == "failed"), "")
+        raise UserError(f"No trial finished. {reason} All the reasons are in {folder / PAGE}.")
+    parent.metrics(len(ended), {f"best/{name}": value for name, value in points[0].summary.items()})
+    page, winner = (folder / PAGE).name, (folder / WINNER).name
+    return Searched(ended, points, points[0], verdict(ended, scoring), scoring, page, winner, parent.run_id)
 
 
 def _settings(job: Job, setting: Setting) -> dict[str, Any]:
@@ -102,6 +93,7 @@ def _settings(job: Job, setting: Setting) -> dict[str, Any]:
         fixed_settings(job)
         | own
         | {"the scored languages": vars(setting.scoring), "their text": key_of(spans), "the budget": setting.budget}
+        | {"the task": setting.task and key_of(setting.task.model_dump(mode="json", include={"task", "train"}))}
     )
 
 
@@ -125,7 +117,7 @@ def _run(setting: Setting, trials: Trials, proposals: Proposals, parent: Tracker
         child.metrics(
             trial.steps, {f"score_by_language/{metric_name(code)}": value for code, value in trial.languages.items()}
         )
-        child.close(_MLFLOW_STATUS[trial.status], trial.reason)
+        child.end(_MLFLOW_STATUS[trial.status], trial.reason)
         outcome = (
             f"{setting.scoring.name} {trial.score:.4f}"
             if trial.status == "finished"
@@ -141,6 +133,6 @@ def _run(setting: Setting, trials: Trials, proposals: Proposals, parent: Tracker
             listener = Listener(started, lambda trial, step, values: children[trial.name].metrics(step, values), ended)
             run_trials(setting, trials, first, proposals, listener, runtime)
     finally:  # Also those that a killed launch left open.
-        parent.close_children({trial.name: _MLFLOW_STATUS.get(trial.status, "KILLED") for trial in trials.all()})
+        parent.end_children({trial.name: _MLFLOW_STATUS.get(trial.status, "KILLED") for trial in trials.all()})
     earlier = {one.name: one for one in trials.all() if one.status != "running" and proposals.space.holds(one.params)}
     return [died.get(name) or trials.get(trial) for name, trial in (proposals.proposed | earlier).items()]

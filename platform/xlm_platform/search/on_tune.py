@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import tune
 
 from xlm_models.errors import UserError
 from xlm_platform.embedded import environment
 from xlm_platform.job import Job
+from xlm_platform.nodes import live_nodes
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.proposals import Proposals
 from xlm_platform.search.records import Trial, Trials
 from xlm_platform.search.setting import Setting
-from xlm_platform.search.space import job_at, settings_at
+from xlm_platform.search.space import Point, job_at
 from xlm_platform.storage import Location
-from xlm_platform.train.launch import pretraining, supervised
+from xlm_platform.train.launch import pretraining
 from xlm_platform.train.resources import Room, room_for_trials
+from xlm_platform.train.supervisor import supervised
 
 _VARIABLES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -51,9 +52,7 @@ class _Searcher(tune.search.Searcher):
             return self.FINISHED
         self.known[trial_id] = trial
         self.listener.started(trial)
-        with suppress(UserError):
-            return {"trial": trial, "workers": job_at(self.job, trial.params).cluster.most or 1}
-        return {"trial": trial, "workers": 1}
+        return {"trial": trial, "workers": _workers_at(self.job, trial.params)}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         for step, metrics in result.get("reports", ()):
@@ -75,7 +74,7 @@ class _Searcher(tune.search.Searcher):
 def run_trials(
     setting: Setting, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
 ) -> None:
-    job, nodes = setting.job, [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    job, nodes = setting.job, live_nodes().values()
     room = room_for_trials(job.cluster, nodes, _worker_counts(setting, proposals), proposals.most * job.search.seeds)
     searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, listener, runtime.log)
 
@@ -101,13 +100,19 @@ def run_trials(
 
 
 def _worker_counts(setting: Setting, proposals: Proposals) -> list[int]:
-    points = [
+    points: list[Point] = [
         {name: value}
         for name, axis in proposals.space.axes.items()
         for value in (axis if isinstance(axis, list) else [axis.max])
     ]
-    searched = [settings_at(point).get("cluster.workers") for point in points]
-    return [count for count in searched if isinstance(count, int)] + [setting.job.cluster.most or 1]
+    return [_workers_at(setting.job, point) for point in [{}, *points]]
+
+
+def _workers_at(job: Job, point: Point) -> int:
+    """Trials do not change their size, so a range counts as its least."""
+    with suppress(UserError):
+        return job_at(job, point).cluster.least or 1
+    return 1
 
 
 def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: Room) -> None:

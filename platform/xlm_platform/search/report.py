@@ -16,6 +16,7 @@ from xlm_platform.search.ranking import Ranked, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.space import Space, job_at
 from xlm_platform.search_section import Range
+from xlm_platform.storage import scrubbed
 
 PAGE, TABLE, WINNER = "report.html", "trials.csv", "best.yaml"
 
@@ -58,7 +59,7 @@ def _shades(points: Sequence[Ranked], scoring: Scoring) -> dict[str, list[float]
 
 
 def _winning_job(job: Job, best: Ranked, trials: Sequence[Trial]) -> str:
-    settings = job_at(job, best.params).model_dump(mode="json", exclude_unset=True)
+    settings = scrubbed(job_at(job, best.params).model_dump(mode="json", exclude_unset=True))
     steps = next(trial.planned_steps for trial in trials if trial.params == best.params)
     settings |= {"name": f"{job.name[:75]}-best", "train": settings.get("train", {}) | {"steps": steps}}
     YAML().dump(settings, text := io.StringIO())

@@ -64,7 +64,7 @@ def _train_and_score(
     every, plan = run.job.train.valid_every, estimate(run)
     rungs = {rung * every: rung for rung in RUNGS if setting.job.search.asha and rung * every < steps}
     trial = store(replace(trial, planned_steps=steps, parameters=plan.parameters, reason=None))
-    resume = run.checkpoints.load_newest(Checkpoint.verified, print)
+    resume = run.checkpoints.resumable(print)
     if resume and resume.record.step == steps and not setting.task:  # Killed before its score was stored.
         run.checkpoints.root.remove()
         resume = None
@@ -91,6 +91,7 @@ def _train_and_score(
                 report(event.step, {"train/loss": event.loss, "train/tokens_per_second": event.tokens_per_second})
             if isinstance(event, Saved):
                 store(trial)  # For its seconds.
+                run.prune(event.step)
             if (found := _scores_in(event, scoring.name)) and found[0] in (*rungs, steps):
                 trial = scored(*found)
                 if rung := rungs.get(found[0]):

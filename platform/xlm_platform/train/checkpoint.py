@@ -1,11 +1,11 @@
 """A run's checkpoints: which exist, whether they are whole, and which to keep.
 
 A checkpoint is a folder of safetensors files and a vocabulary. Its record goes last and holds every file's hash,
-so it exists only once it is complete. Nothing in it depends on the number of workers.
+so it exists only once it is complete. Any number of workers can read it.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -13,6 +13,7 @@ from typing import TypeVar
 import xxhash
 
 from xlm_models.config import EncoderConfig
+from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer, load_tokenizer
 from xlm_platform.storage import Damaged, Location
 from xlm_platform.stream.plan import Plan
@@ -35,6 +36,7 @@ class Record:
     early_stopping: bool
     tokens_per_second: float
     files: dict[str, str]
+    shards: int = 1  # How many ranks each wrote their rows of every tensor.
 
 
 @dataclass(frozen=True)
@@ -114,33 +116,56 @@ class Checkpoints:
                 tell(f"Passing over the best checkpoint for the last: {error}")
         return last
 
-    def write(self, record: Record, files: Iterable[tuple[str, bytes]]) -> Location:
-        folder = self.root / f"step-{record.step:09d}"
-        folder.remove()  # An earlier attempt at this step was cut off or is damaged.
-        hashes = {}
-        for name, content in files:
-            (folder / name).write(content)
-            hashes[name] = xxhash.xxh3_128_hexdigest(content)
-        (folder / RECORD).write_record(replace(record, files=hashes))
-        return folder
+    def folder(self, step: int) -> Location:
+        return self.root / f"step-{step:09d}"
+
+    def write_files(self, step: int, files: Iterable[tuple[str, bytes]]) -> dict[str, str]:
+        """Their hashes. If the disk fills up, what was written gives its room back."""
+        hashes: dict[str, str] = {}
+        try:
+            for name, content in files:
+                (self.folder(step) / name).write(content)
+                hashes[name] = xxhash.xxh3_128_hexdigest(content)
+        except UserError:
+            for name in hashes:
+                (self.folder(step) / name).remove()
+            raise
+        return hashes
+
+    def commit(self, record: Record) -> None:
+        (self.folder(record.step) / RECORD).write_record(record)
 
     def replace_with(self, record: Record, files: Iterable[tuple[str, bytes]]) -> None:
         self.root.remove()
-        self.write(record, files)
+        self.commit(replace(record, files=self.write_files(record.step, files)))
 
     def best(self, step: int) -> Checkpoint | None:
         """The one with the lowest validation loss, up to `step`."""
         validated = [c for c in self.listed() if c.record.valid_loss is not None and c.record.step <= step]
         return min(validated, key=lambda checkpoint: checkpoint.record.valid_loss or 0.0, default=None)
 
-    def prune(self, step: int, keep: int) -> None:
-        """Keep the last `keep` up to `step`, and the best. Any later ones are damaged, or the run would be there."""
+    def resumable(self, tell: Callable[[str], None]) -> Checkpoint | None:
+        """The newest that is whole. Later ones are damaged or unfinished, and are removed."""
+        newest = self.load_newest(Checkpoint.verified, tell)
+        self._remove(step for step in self._steps() if not newest or step > newest.record.step)
+        return newest
+
+    def prune(self, step: int, keep: int, spared: Collection[int] = ()) -> list[int]:
+        """Up to `step`, keep the last `keep`, the best and the spared. Returns the steps that are left."""
         recent = [checkpoint for checkpoint in self.listed() if checkpoint.record.step <= step][-keep:]
-        kept = {checkpoint.folder.path for checkpoint in [*recent, self.best(step)] if checkpoint}
-        for folder in self._folders():
-            if folder.path not in kept:
-                (folder / RECORD).remove()  # First, so that a half-removed checkpoint does not count as damaged.
-                folder.remove()
+        kept = {checkpoint.record.step for checkpoint in [*recent, self.best(step)] if checkpoint} | {*spared}
+        self._remove(own for own in self._steps() if own <= step and own not in kept)
+        return self._steps()
+
+    def _remove(self, steps: Iterable[int]) -> None:
+        for step in steps:
+            (self.folder(step) / RECORD).remove()  # First, so that a half-removed one does not count as damaged.
+            self.folder(step).remove()
+
+    def _steps(self) -> list[int]:
+        return [
+            int(match[1]) for one in self.root.children() if (match := re.fullmatch(r"step-(\d{9})", one.base_name))
+        ]
 
     def _folders(self) -> list[Location]:
-        return [child for child in self.root.children() if re.fullmatch(r"step-\d{9}", child.base_name)]
+        return [self.folder(step) for step in self._steps()]

@@ -86,8 +86,8 @@ def estimate(run: Run) -> Estimate:
         flops=sum(
             n * config.flops_per_token(t.length, 1 if t.objective == "clm" else mask_rate) for t, n in tokens.items()
         ),
-        cpu_memory_bytes=memory_bytes(run, run.job.cluster.workers or 1, None),
-        gpu_memory_bytes=memory_bytes(run, run.job.cluster.workers or 1, REFERENCE_GPU_BYTES),
+        cpu_memory_bytes=memory_bytes(run, run.job.cluster.least or 1, None),
+        gpu_memory_bytes=memory_bytes(run, run.job.cluster.least or 1, REFERENCE_GPU_BYTES),
         languages={
             code: LanguagePlan(
                 own.train_tokens,
@@ -125,10 +125,12 @@ def _warnings(passes: dict[str, float], pairs: dict[str, PairPlan], seq_len: int
 def memory_bytes(run: Run, workers: int, gpu_bytes: int | None) -> int:
     """What one worker holds at its peak, on a CPU or on a GPU of that size."""
     config, train, gpu = run.config, run.job.train, gpu_bytes is not None
-    rows = train.micro_batch or config.micro_batch(train.seq_len, gpu_bytes, train.activation_checkpointing)
+    shards = workers if run.is_sharded(workers) else 1
+    rows = train.micro_batch or config.micro_batch(train.seq_len, gpu_bytes, train.activation_checkpointing, shards)
     rows = min(rows, -(-max(run.plan.batch_sizes) // workers))
     activations = rows * config.activation_bytes(train.seq_len, gpu=gpu, recompute=train.activation_checkpointing)
     logits = min(
         int(rows * train.seq_len * run.plan.highest_target_rate) * config.vocab_size, GPU_LOGITS if gpu else CPU_LOGITS
     )
-    return _PROCESS_BYTES + config.state_bytes + activations + 4 * logits
+    saving = 0 if gpu else 12 * config.parameters // workers  # A copy of the weights and moments, once over all.
+    return _PROCESS_BYTES + config.shard_bytes(shards) + saving + activations + 4 * logits

@@ -1,7 +1,7 @@
 """What a run tells the outside. Steps here count the updates that are done."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Progress:
     tokens_per_second: float
     tokens_per_second_overall: float
     losses: dict[str, float]  # Of each objective that had a step.
+    speed: dict[str, float] = field(default_factory=dict)  # On rank 0: the shares of its time, MFU and memory.
 
 
 @dataclass(frozen=True)

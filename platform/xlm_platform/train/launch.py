@@ -1,122 +1,132 @@
-"""Start a run on Ray Train, and bring its events back to this process."""
+"""Keep a run going on Ray Train: through dead workers, nodes that come and go, and up to a request to stop.
 
-import os
-import queue
+Ray Train could restart and resize a run itself, but it would not save first, nor give up on a mistake in the settings.
+"""
+
+import signal
+import threading
+import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 import psutil
-import ray
 
 from xlm_models.errors import UserError
+from xlm_platform.console import note
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.job import Cluster
+from xlm_platform.nodes import live_nodes
 from xlm_platform.runtime import Runtime
 from xlm_platform.train.checkpoint import Checkpoint
-from xlm_platform.train.estimate import memory_bytes
 from xlm_platform.train.events import Event
+from xlm_platform.train.placement import Lookout, placeable
 from xlm_platform.train.resources import Workers, choose_workers
 from xlm_platform.train.run import Run
+from xlm_platform.train.supervisor import Work, WorkersLost, supervised
 
-_SECONDS_TO_END = 60
-Work = Callable[[Any, int, int], Iterator[Any]]  # From a device, a rank and their number, to events.
+_SECONDS_BETWEEN_LOOKS = 2
 
 
 def pretraining(run: Run, resume: Checkpoint | None, quick: QuickMeasures | None) -> Work:
-    def work(device: Any, rank: int, ranks: int) -> Iterator[Event]:
+    def work(device: Any, rank: int, ranks: int, interrupted: Callable[[], bool]) -> Iterator[Event]:
         from xlm_platform.stream.datasource import ray_batches  # Here, so that the driver never waits for them.
         from xlm_platform.train import worker
 
-        return worker.work(run, resume, device, rank, ranks, ray_batches, quick)
+        return worker.work(run, resume, device, rank, ranks, ray_batches, quick, interrupted)
 
     return work
 
 
-def train_on_ray(
-    run: Run, resume: Checkpoint | None, quick: QuickMeasures, runtime: Runtime
-) -> Generator[Event, None, None]:
-    rows = min(run.plan.batch_sizes)
-    return on_ray(
-        pretraining(run, resume, quick), run.job.cluster, rows, runtime, lambda ranks: memory_bytes(run, ranks, None)
-    )
-
-
 def on_ray(
-    work: Work, cluster: Cluster, rows: int, runtime: Runtime, memory: Callable[[int], int] = lambda _: 0
+    remaining: Callable[[], tuple[int, Work] | None],
+    cluster: Cluster,
+    rows: int,
+    runtime: Runtime,
+    memory: Callable[[int], int] = lambda _: 0,
+    can_save: bool = True,
 ) -> Generator[Any, None, None]:
-    """On the workers that the job and the cluster allow. `memory` is what each of so many needs."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    workers = choose_workers(cluster, nodes, rows, can_grow=not runtime.embedded)
-    if runtime.embedded and not workers.gpu:
-        _check_memory(workers.count * memory(workers.count))
-    return supervised(work, workers, runtime)
+    """The events of all attempts. `remaining` gives how much is saved and the work from there, or None if it is done.
+
+    `rows` are those of the smallest batch, and `memory` is what each of so many workers needs.
+    """
+    most, lost, failures, saved = None, None, 0, -1
+    while left := remaining():
+        failures = (failures if left[0] == saved else 0) + (lost is not None)
+        if failures > cluster.restarts:
+            raise RuntimeError(f"Training failed. The same command resumes it. Ray's log is {runtime.log}") from lost
+        (saved, work), first, lost = left, most is None, None
+        most = most or _most_workers(cluster, rows, runtime, memory)
+        workers = most if runtime.embedded else placeable(most, cluster.least or 1, patient=not first)
+        if not runtime.embedded:
+            runtime.check_nodes()
+        try:
+            with _Reasons(workers, most.count, runtime.embedded) as reasons:
+                yield from supervised(work, workers, runtime, reasons if can_save else lambda _: False)
+            if not reasons.found:
+                return
+        except WorkersLost as error:
+            lost = error
+            note(f"The workers were lost. Ray said: {error}")
 
 
-def supervised(work: Work, workers: Workers, runtime: Runtime) -> Generator[Any, None, None]:
-    """Rank 0's events. The workers stop when this generator is closed."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    actor = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=4, label_selector=here)
-    supervisor: Any = actor.remote(_identity(os.getpid()))
-    finished = supervisor.fit.remote(work, workers, runtime.scratch)
-    try:
-        while (event := ray.get(supervisor.get.remote())) is not None:
-            if isinstance(event, UserError):
-                raise event
-            yield event
-        ray.get(finished)
-    except ray.exceptions.RayError as error:
-        raise RuntimeError(f"Training failed. The same command resumes it. Ray's log is {runtime.log}") from error
-    finally:
-        if not runtime.embedded:  # Only a run that ends by itself gives its placement group back to a Ray that stays.
-            supervisor.cancel.remote()
-            ray.wait([finished], timeout=_SECONDS_TO_END)
-        ray.kill(supervisor)
+def _most_workers(cluster: Cluster, rows: int, runtime: Runtime, memory: Callable[[int], int]) -> Workers:
+    def chosen() -> Workers:
+        return choose_workers(cluster, live_nodes().values(), rows, can_grow=not runtime.embedded)
 
-
-def _check_memory(needed: int) -> None:
-    if needed > (there := psutil.virtual_memory().total):
+    if not (workers := chosen()).room_in(live_nodes().values()):
+        placeable(workers, 1, patient=False)  # A cluster that starts empty shows only now whether it has GPUs.
+        return chosen()
+    needed, there = workers.count * memory(workers.count), psutil.virtual_memory().total
+    if runtime.embedded and not workers.gpu and needed > there:
         raise UserError(
             f"The run needs about {needed / 2**30:,.0f} GiB of memory and this machine has {there / 2**30:,.0f}. "
             "Choose a smaller model.size, or lower cluster.workers or train.micro_batch."
         )
+    return workers
 
 
-def _identity(pid: int) -> tuple[int, float] | None:
-    """What tells a living process from any other."""
-    with suppress(psutil.NoSuchProcess):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-            return pid, process.create_time()
-    return None
+class _Reasons(ExitStack):
+    """Whether an attempt should save and end. If a signal was the reason, the block ends in KeyboardInterrupt."""
 
+    def __init__(self, workers: Workers, most: int, embedded: bool) -> None:
+        super().__init__()
+        self.workers, self.most, self.embedded = workers, most, embedded
+        self.lookout: Lookout | None = None
+        self.signalled_at = self.looked_at = 0.0
+        self.found = False
 
-class Supervisor:
-    """An actor that owns the Ray Train run, so that ending it ends the run, and passes rank 0's events on.
+    def __call__(self, nodes: set[str]) -> bool:
+        if self.lookout is None:  # Until now there was nothing to save.
+            self.lookout = self.enter_context(Lookout.of(self.workers, self.most))
+            for number in (
+                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+            ):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    self.callback(signal.signal, number, signal.signal(number, self._hear))
+        if reason := self._reason(nodes, self.lookout):
+            self.found = True
+            note(reason)
+        return self.found
 
-    `ray.train.report` would not do for those: it is a barrier that is polled, and it ends in Ray's controller.
-    """
+    def _reason(self, nodes: set[str], lookout: Lookout) -> str | None:
+        if self.signalled_at:
+            return "Saving after this step, and then stopping. Ctrl-C now stops at once."
+        if self.embedded or time.monotonic() - self.looked_at < _SECONDS_BETWEEN_LOOKS:
+            return None
+        self.looked_at = time.monotonic()
+        if nodes - live_nodes().keys():
+            return "A node is leaving. Saving, to go on without it."
+        return "There is room for more workers. Saving, to go on with them." if lookout.sees_room() else None
 
-    def __init__(self, driver: tuple[int, float]) -> None:
-        self.driver = driver if _identity(driver[0]) == driver else None  # Another container's is out of sight.
-        self.cancelled = False
-        self.events: queue.SimpleQueue[Event | UserError | None] = queue.SimpleQueue()
+    def _hear(self, number: int, _: object) -> None:
+        # A wrapper such as `uv run` passes on a signal that we have had already.
+        if self.signalled_at and number == signal.SIGINT and time.monotonic() - self.signalled_at > 1:
+            raise KeyboardInterrupt
+        self.signalled_at = self.signalled_at or time.monotonic()
 
-    def fit(self, work: Work, workers: Workers, scratch: str) -> None:
-        try:
-            from xlm_platform.train.ranks import fit  # Here, so that the driver never waits for these imports.
-
-            fit(work, workers, scratch, ray.get_runtime_context().current_actor)
-        finally:
-            self.events.put(None)
-
-    def cancel(self) -> None:
-        self.cancelled = True
-
-    def put(self, event: Event | UserError | None) -> None:
-        # Workers outlive a killed driver by seconds, and must not save into a run whose lock is free again.
-        if self.cancelled or (self.driver and _identity(self.driver[0]) != self.driver):
-            raise RuntimeError("Whoever started this run has left it.")
-        self.events.put(event)
-
-    def get(self) -> Event | UserError | None:
-        return self.events.get()
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if self.signalled_at and kind in (None, WorkersLost):
+            note("Stopped. The same command goes on from the last checkpoint.")
+            raise KeyboardInterrupt from None

@@ -6,11 +6,12 @@ charts that most people want have `train/` and `valid/` to themselves.
 
 import statistics
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from xlm_platform.corpus.summary import Prepared, plot
 from xlm_platform.corpus.temperature import normalised
-from xlm_platform.tracking import Tracker, metric_name
+from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
 from xlm_platform.train.events import Event, Measured, Progress, Saved, Scores, Validated, mean_of
 from xlm_platform.train.recipe import initialisation
 from xlm_platform.train.run import Run
@@ -19,7 +20,7 @@ from xlm_platform.train.run import Run
 def parameters_of(run: Run) -> dict[str, Any]:
     """The job, with what the recipe decided in place of what the job left open."""
     first, config = run.plan.phases[0], run.config
-    settings = {key: value for key, value in run.job.flat().items() if not key.startswith("tracking.")}
+    settings = job_parameters(run.job)
     decided = {
         **{
             f"data.{key}": ", ".join(one.path for one in getattr(run.job.data, key))
@@ -54,7 +55,7 @@ def log_event(tracker: Tracker, run: Run, event: Event) -> None:
         case Progress(step):
             names = ("loss", "lr", "grad_norm", "tokens_per_second")
             each = {f"train/loss_{name}": loss for name, loss in event.losses.items() if len(run.plan.objectives) > 1}
-            tracker.metrics(step, {f"train/{name}": getattr(event, name) for name in names} | each)
+            tracker.metrics(step, {f"train/{name}": getattr(event, name) for name in names} | each | event.speed)
         case Validated(step, scores):
             shares = normalised(run.plan.tokens_before(step))
             tracker.metrics(step, validation_metrics(scores, shares))
@@ -65,6 +66,7 @@ def log_event(tracker: Tracker, run: Run, event: Event) -> None:
                 tracker.metrics(step, each | {f"evaluate/{title}": statistics.fmean(own.values())})
         case Saved(step, checkpoint):
             tracker.checkpoint(checkpoint, step)
+            tracker.prune(partial(run.prune, step))
 
 
 def validation_metrics(scores: Scores, shares: dict[str, float]) -> dict[str, float]:

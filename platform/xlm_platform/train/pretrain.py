@@ -1,22 +1,24 @@
 """`xlm train` from the driver's side: prepare, plan, launch, and record what comes back."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from xlm_platform.console import note
 from xlm_platform.corpus.summary import summarise
 from xlm_platform.job import Job
+from xlm_platform.lease import exclusively
 from xlm_platform.runtime import Runtime
 from xlm_platform.storage import Location
-from xlm_platform.tracking import Tracker, tracking_uri
+from xlm_platform.tracking.tracker import Tracker, tracking_uri
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.display import shown
-from xlm_platform.train.estimate import estimate
+from xlm_platform.train.estimate import estimate, memory_bytes
 from xlm_platform.train.events import Measured, Score, Scores, main_scores
 from xlm_platform.train.logbook import log_corpus, log_event, parameters_of
-from xlm_platform.train.run import Run, exclusively, run_folder, stored_run
+from xlm_platform.train.run import Run, run_folder, stored_run
 from xlm_platform.train.setup import Setup
 
 _MEASURES = "measures.json"
@@ -43,27 +45,20 @@ class Trained:
 
 def pretrain(job: Job) -> Trained:
     storage = Location.of(job.storage)
-    uri = tracking_uri(storage, job.tracking.uri)
-    setup = Setup.of(job)  # First, so that a wrong path leaves no empty run behind.
+    tracking_uri(storage, job.tracking.uri)
+    setup = Setup.of(job)  # These two first, so that a mistake leaves no empty run behind.
     job = setup.job
-    with exclusively(run_folder(job)), Runtime(storage) as runtime:
+    with Runtime(storage) as runtime, exclusively(run_folder(job)) as lease:
         stored = stored_run(job)
-        run = Run.planned(job, setup.corpus(runtime.map), stored, setup.origin)
-        newest = run.checkpoints.load_newest(Checkpoint.verified, note)
-        with Tracker(
-            uri, storage, job.tracking.experiment, job.name, stored.mlflow_run_id if stored else None
-        ) as tracker:
+        run = replace(Run.planned(job, setup.corpus(runtime.map), stored, setup.origin), lease=lease)
+        with Tracker(job, stored.mlflow_run_id if stored else None) as tracker:
             run.store(tracker.run_id)
             tracker.parameters(parameters_of(run))
             if not stored:
                 (run.folder / _MEASURES).remove()
                 log_corpus(tracker, summarise(run.cache, run.corpus, setup.found.passed_over))
-            if not run.is_over(newest):
-                _train(run, newest, runtime, tracker)
-            elif run.watch(newest).spent:
-                note(f"{run.folder} has stopped early. Raise train.patience to go on, or set it to 0.")
-            else:
-                note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
+            _train(run, runtime, tracker)
+            tracker.flush()
             last, model = run.checkpoints.listed()[-1], run.checkpoints.chosen(note, verify=False)
             assert model is not None
             tracker.model(model.record.step, run.config.width, run.corpus.vocabulary.kind, partial(_export, model))
@@ -82,14 +77,28 @@ def pretrain(job: Job) -> Trained:
     )
 
 
-def _train(run: Run, resume: Checkpoint | None, runtime: Runtime, tracker: Tracker) -> None:
+def _train(run: Run, runtime: Runtime, tracker: Tracker) -> None:
+    verified = [run.checkpoints.resumable(note)]
+    if run.is_over(verified[0]):
+        if run.watch(verified[0]).spent:
+            note(f"{run.folder} has stopped early. Raise train.patience to go on, or set it to 0.")
+        else:
+            note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
+        return
     for warning in estimate(run).warnings:
         note(warning)
     quick = run.quick_measures()
     runtime.start()
-    from xlm_platform.train.launch import train_on_ray  # Ray reads its settings when it is imported.
+    from xlm_platform.train.launch import on_ray, pretraining  # Ray reads its settings when it is imported.
 
-    with closing(train_on_ray(run, resume, quick, runtime)) as events, closing(shown(events, run.plan)) as seen:
+    def remaining() -> tuple[int, Any] | None:
+        run.check_lease()
+        resume = verified.pop() if verified else run.checkpoints.resumable(note)
+        return None if run.is_over(resume) else (resume.record.step if resume else 0, pretraining(run, resume, quick))
+
+    memory = partial(memory_bytes, run, gpu_bytes=None)
+    events = on_ray(remaining, run.job.cluster, min(run.plan.batch_sizes), runtime, memory)
+    with closing(events), closing(shown(events, run.plan)) as seen:
         for event in seen:
             log_event(tracker, run, event)
             if isinstance(event, Measured):

@@ -2,14 +2,14 @@
 
 import socket
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import ray
 import torch
-from ray.train import RunConfig, ScalingConfig, get_context
+from ray.train import FailureConfig, RunConfig, ScalingConfig, get_context
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
@@ -17,8 +17,9 @@ from torch import distributed
 
 from xlm_models.errors import UserError
 from xlm_platform.train.resources import Workers
+from xlm_platform.train.supervisor import Placed, Work
 
-_COLLECTIVE_TIMEOUT = timedelta(hours=1)  # The other ranks wait while rank 0 saves.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)  # The other ranks wait while rank 0 takes measures.
 _WORKER_VARIABLES = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     # Ray Train runs the loop on a thread, where glibc's extra arenas would give large tensors back to the system.
@@ -26,33 +27,61 @@ _WORKER_VARIABLES = {
 }
 
 
-def fit(
-    work: Callable[[torch.device, int, int], Iterator[Any]], workers: Workers, scratch: str, supervisor: Any
-) -> None:
-    """Train to the end, and `put` rank 0's events and any rank's UserError to the supervisor."""
+def fit(work: Work, workers: Workers, scratch: str, supervisor: Any) -> None:
+    """Train to the end, and `put` each rank's node, rank 0's events and any rank's UserError to the supervisor."""
 
     def on_each_rank() -> None:
         rank = get_context().get_world_rank()
         torch.set_num_threads(max(1, int(workers.cpus)))
         try:
+            ray.get(supervisor.put.remote(Placed(ray.get_runtime_context().get_node_id())))
             with _plain_words(workers.gpu), _process_group(rank, workers.count, device := get_device()):
-                for event in work(device, rank, workers.count):
+                interrupted = _Interrupted(supervisor.wait_for_interruption.remote() if rank == 0 else None)
+                for event in work(device, rank, workers.count, interrupted):
                     if rank == 0:
                         ray.get(supervisor.put.remote(event))
+                interrupted.settle()
         except UserError as error:
             ray.get(supervisor.put.remote(error))
             raise
 
-    resources = {"CPU": workers.cpus, "GPU": int(workers.gpu)}
     TorchTrainer(
         on_each_rank,
         torch_config=_NoProcessGroup(),
-        scaling_config=ScalingConfig(num_workers=workers.count, use_gpu=workers.gpu, resources_per_worker=resources),
-        # Under a new name each time, because Ray Train would resume its own state whatever had changed.
+        scaling_config=ScalingConfig(
+            num_workers=workers.count, use_gpu=workers.gpu, resources_per_worker=workers.bundle
+        ),
+        # Under a new name and with no retry, because Ray Train would go on from a state that is out of date.
         run_config=RunConfig(
-            name=uuid.uuid4().hex, storage_path=scratch, worker_runtime_env={"env_vars": _WORKER_VARIABLES}
+            name=uuid.uuid4().hex,
+            storage_path=scratch,
+            worker_runtime_env={"env_vars": _WORKER_VARIABLES},
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
         ),
     ).fit()
+
+
+class _Interrupted:
+    """Turns true at the same step on every rank. Rank 0's word travels during a step, so nobody waits for it."""
+
+    def __init__(self, request: "ray.ObjectRef[None] | None") -> None:
+        self.request, self.word = request, torch.zeros(1)
+        self.group = distributed.new_group(backend="gloo") if distributed.is_initialized() else None
+        self.travelling: Any = None
+
+    def __call__(self) -> bool:
+        asked = self.request is not None and bool(ray.wait([self.request], timeout=0)[0])
+        if self.group is None:
+            return asked
+        self.settle()
+        if self.word.item():
+            return True
+        self.travelling = distributed.broadcast(self.word.fill_(asked), 0, self.group, async_op=True)
+        return False
+
+    def settle(self) -> None:
+        if self.travelling:
+            self.travelling.wait()
 
 
 @contextmanager
@@ -88,6 +117,8 @@ class _NoProcessGroup(TorchConfig):
 @contextmanager
 def _process_group(rank: int, ranks: int, device: torch.device) -> Iterator[None]:
     """Its store listens only on the address that Ray uses, which is loopback for an embedded Ray."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if ranks == 1:
         yield
         return
@@ -103,4 +134,5 @@ def _process_group(rank: int, ranks: int, device: torch.device) -> Iterator[None
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_COLLECTIVE_TIMEOUT)
     yield
+    distributed.barrier()  # The store is rank 0's, and a rank that is saving may still need the others.
     distributed.destroy_process_group()

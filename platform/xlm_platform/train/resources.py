@@ -1,11 +1,12 @@
 """How many workers a run gets, and what each of them holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from xlm_models.errors import UserError
-from xlm_platform.console import note
 from xlm_platform.job import Cluster
+
+Nodes = Collection[Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -14,33 +15,37 @@ class Workers:
     cpus: float
     gpu: bool
 
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": self.cpus, "GPU": int(self.gpu)}
 
-def choose_workers(wanted: Cluster, nodes: Sequence[Mapping[str, float]], batch_size: int, can_grow: bool) -> Workers:
-    """By default one worker for each GPU, or else one that has all the cores of the largest node."""
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    cores = [int(node.get("CPU", 0)) for node in nodes]
-    if wanted.device == "gpu" or (wanted.device == "auto" and gpus):
-        count = wanted.workers or min(max(1, gpus), batch_size)  # Each needs a row.
-        if count > gpus and not can_grow:
+    def room_in(self, nodes: Nodes) -> int:
+        """How many such workers the nodes could hold."""
+        needed = {name: amount for name, amount in self.bundle.items() if amount}
+        return sum(int(min(node.get(name, 0) / amount for name, amount in needed.items())) for node in nodes)
+
+
+def choose_workers(wanted: Cluster, nodes: Nodes, batch_size: int, can_grow: bool) -> Workers:
+    """The most that the run may have: by default one for each GPU, or else one with all of the largest node's cores."""
+    gpus, cores = Workers(1, 1, gpu=True).room_in(nodes), Workers(1, 1, gpu=False).room_in(nodes)
+    gpu, least = wanted.device == "gpu" or (wanted.device == "auto" and gpus > 0), wanted.least or 1
+    most = wanted.most or (min(max(1, gpus), batch_size) if gpu else 1)  # Each needs a row.
+    if not can_grow:
+        if gpu and least > gpus:
             raise UserError(
-                f"The job asks for {count} GPU workers and this machine has {gpus} GPUs. "
+                f"The job asks for {least} GPU workers and this machine has {gpus} GPUs. "
                 "Lower cluster.workers, or set cluster.device=cpu."
             )
-        if count > gpus:
-            note(f"Waiting for the cluster to grow from {gpus} GPUs to {count}.")
-        return Workers(count, 1, gpu=True)
-    count = wanted.workers or 1
-    for cpus in range(max(cores), 0, -1):
-        if sum(own // cpus for own in cores) >= count:
-            return Workers(count, cpus, gpu=False)
-    if can_grow:
-        note(f"Waiting for the cluster to grow from {sum(cores)} cores to {count}.")
-        return Workers(count, 1, gpu=False)
-    if count > 4 * sum(cores):
-        raise UserError(
-            f"The job asks for {count} workers and this machine has {sum(cores)} cores. Lower cluster.workers."
-        )
-    return Workers(count, 0.25, gpu=False)  # More workers than cores share them.
+        if not gpu and least > 4 * cores:
+            raise UserError(
+                f"The job asks for {least} workers and this machine has {cores} cores. Lower cluster.workers."
+            )
+        most = max(least, min(most, gpus if gpu else cores))
+    if gpu:
+        return Workers(most, 1, gpu=True)
+    sizes = (Workers(most, cpus, gpu=False) for cpus in range(cores // most, 0, -1))
+    crowded = Workers(most, 1 if can_grow else 0.25, gpu=False)  # More workers than cores share them.
+    return next((workers for workers in sizes if workers.room_in(nodes) >= most), crowded)
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,9 @@ class Room:
         return Workers(count, self.cpus, self.gpu)
 
 
-def room_for_trials(
-    wanted: Cluster, nodes: Sequence[Mapping[str, float]], counts: Sequence[int], trials: float
-) -> Room:
+def room_for_trials(wanted: Cluster, nodes: Nodes, counts: Sequence[int], trials: float) -> Room:
     """So many that all fit even if each is of the largest kind, and none can wait for another without end."""
-    gpus = sum(int(min(node.get("GPU", 0), node.get("CPU", 0))) for node in nodes)
+    gpus = Workers(1, 1, gpu=True).room_in(nodes)
     cores = [int(node.get("CPU", 0)) for node in nodes]
     gpu = wanted.device == "gpu" or (wanted.device == "auto" and gpus > 0)
     if not (slots := gpus if gpu else sum(cores)):

@@ -1,12 +1,9 @@
 """A run: a job, the data it trains on and its plan. Decides whether a job may go on from what is stored."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.errors import UserError
@@ -14,6 +11,7 @@ from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.job import BaseJob, Job
+from xlm_platform.lease import Lease
 from xlm_platform.storage import Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
@@ -23,6 +21,7 @@ from xlm_platform.train.origin import Origin
 from xlm_platform.train.stopping import Watch
 
 RECORD = "run.json"
+_SHARDED_PARAMETERS = 10**9
 _KINDS = {RECORD: "a pretraining run", "finetune.json": "a fine-tuning run", "search.json": "a search"}
 
 # These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
@@ -48,6 +47,7 @@ _FREE_KEYS = {
         "precision",
         "compile",
         "activation_checkpointing",
+        "sharded",
     )
 }
 
@@ -72,6 +72,7 @@ class Run:
     optimizer: OptimizerConfig
     plan: Plan
     weights: str | None = None  # What a new run starts from.
+    lease: Lease | None = None
 
     @classmethod
     def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None, origin: Origin | None = None) -> "Run":
@@ -102,6 +103,18 @@ class Run:
     def checkpoints(self) -> Checkpoints:
         return Checkpoints.of(self.folder)
 
+    def is_sharded(self, ranks: int) -> bool:
+        wanted = self.job.train.sharded
+        return ranks > 1 and (self.config.parameters > _SHARDED_PARAMETERS if wanted is None else wanted)
+
+    def check_lease(self) -> None:
+        if self.lease:
+            self.lease.check()
+
+    def prune(self, step: int, spared: Collection[int] = ()) -> list[int]:
+        self.check_lease()
+        return self.checkpoints.prune(step, self.job.train.keep_checkpoints, spared)
+
     def stream(self, rank: int = 0, ranks: int = 1) -> Stream:
         return Stream(self.cache, self.corpus, self.plan, rank, ranks, self.config.languages)
 
@@ -123,6 +136,7 @@ class Run:
         )
 
     def store(self, mlflow_run_id: str) -> None:
+        self.check_lease()
         (self.folder / RECORD).write_record(self.record(mlflow_run_id))
 
 
@@ -159,21 +173,6 @@ def stored_run(job: Job) -> RunRecord | None:
 def refuse_changes(job: BaseJob, before: dict[str, Any], now: dict[str, Any]) -> None:
     if changed := [f"{key} (was {was}, now {now[key]})" for key, was in before.items() if now[key] != was]:
         raise _refusal(job, changed)
-
-
-@contextmanager
-def exclusively(folder: Location) -> Iterator[None]:
-    """Refuse a second command on the same run. Object storage has no lock."""
-    if not folder.is_local:
-        yield
-        return
-    folder.make_folder()
-    try:
-        held = FileLock(f"{folder.path}/.lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"Another command is training {folder}. Wait for it, or use name=OTHER.") from None
-    with held:
-        yield
 
 
 def fixed_settings(job: Job) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.demo_text import DEMO, write_demo_text
 from xlm_platform.corpus.gather import Found, find, tell_passed_over
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.prepare import prepare_corpus
-from xlm_platform.job import Job, Vocab
+from xlm_platform.job import Job, Source, Vocab
 from xlm_platform.mapping import Map
 from xlm_platform.storage import Location
 from xlm_platform.train.origin import Origin, origin_of
@@ -20,7 +21,11 @@ class Setup:
     @classmethod
     def of(cls, job: Job, anew: bool = False, quiet: bool = False) -> "Setup":
         """Refuses what it can before anything is written or started."""
-        found = find(job.data, Location.of(job.storage).name)
+        storage, data = Location.of(job.storage), job.data
+        if [source.path for source in data.text] == [DEMO]:
+            write_demo_text(folder := storage / "demo-text")
+            data = data.model_copy(update={"text": [Source(path=folder.name)]})
+        found = find(data, storage.name)
         tell_passed_over([] if quiet else found.passed_over)
         return cls(found, origin_of(job, anew))
 

@@ -1,19 +1,50 @@
-"""The model that a run starts with: new weights, or those of model.from."""
+"""What a launch starts with: its checkpoint, the weights of model.from, or new ones."""
 
 import torch
 from torch import Tensor
 
 from xlm_models.carry import carry_over
-from xlm_models.heads import LanguageModel
+from xlm_models.hardware import DTYPES, Execution, best_precision
+from xlm_models.heads import LanguageModel, Model
+from xlm_models.sharding import Share, local, shard
+from xlm_models.step import Step
 from xlm_models.tokenizers.adapt import token_sources
 from xlm_models.unigram import start_at_languages, start_at_unigram, unigram_p
 from xlm_platform.corpus.manifest import read_counts
-from xlm_platform.train.checkpoint import OPTIMIZER, Checkpoint
+from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint
 from xlm_platform.train.pretrained import read_weights
 from xlm_platform.train.recipe import initialisation
 from xlm_platform.train.run import Run
 from xlm_platform.train.stored_model import find_model
-from xlm_platform.train.tensors import read_tensors
+from xlm_platform.train.tensors import empty_model, read_tensors
+
+
+def first_step(run: Run, resume: Checkpoint | None, device: torch.device, rank: int, ranks: int) -> tuple[Step, str]:
+    """The step with its model and its optimizer's state, and words for where they are from."""
+    share = Share(rank, ranks) if run.is_sharded(ranks) else Share()
+    dtype = DTYPES[run.job.train.precision or best_precision(device)]
+    if resume:  # A rank reads only its own rows.
+        empty = empty_model(resume)
+        loaded = shard(empty, device, dtype) if share.ranks > 1 else empty.to_empty(device=device)
+        for name, rows in read_tensors(resume, MODEL, share).items():
+            local(loaded.get_parameter(name)).copy_(rows)
+        step = make_step(run, loaded, ranks)
+        step.load_state_dict(read_tensors(resume, OPTIMIZER, share))
+        return step, f"Resuming at step {resume.record.step:,}"
+    model, state = inherited(run, run.weights) if run.weights else (new_model(run), {})
+    step = make_step(run, shard(model, device, dtype) if share.ranks > 1 else model.to(device), ranks)
+    step.load_state_dict({name: share.cut(tensor) for name, tensor in state.items()})
+    return (
+        step,
+        f"Going on from {run.weights}, with {'its' if state else 'a new'} optimizer" if run.weights else "Training",
+    )
+
+
+def make_step(run: Run, model: Model, ranks: int = 1) -> Step:
+    train, plan = run.job.train, run.plan
+    execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
+    rows = -(-max(plan.batch_sizes) // ranks)
+    return Step(model, run.optimizer, execution, rows, plan.seq_len, plan.highest_target_rate)
 
 
 def new_model(run: Run) -> LanguageModel:

@@ -3,27 +3,24 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xlm_models.batch import Batch
-from xlm_models.hardware import Execution
-from xlm_models.heads import Model
 from xlm_models.inference import Pretrained
+from xlm_models.sharding import whole
 from xlm_models.step import Step, as_tensor
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.stream.batches import Stream
-from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Record
+from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.events import Event, Measured, Notice, Scores, Validated
 from xlm_platform.train.loop import Intervals, train_loop
 from xlm_platform.train.pretrained import load_model
 from xlm_platform.train.run import Run
-from xlm_platform.train.start import inherited, new_model
-from xlm_platform.train.tensors import read_model, read_tensors, tensor_files
+from xlm_platform.train.saver import Saver
+from xlm_platform.train.start import first_step
 from xlm_platform.train.validate import Validation
 
 PREFETCHED_STEPS = 8
@@ -37,82 +34,56 @@ def work(
     ranks: int = 1,
     source: Callable[[Stream, int], Iterator[Batch[np.ndarray]]] = Stream.batches,
     quick: QuickMeasures | None = None,
+    interrupted: Callable[[], bool] = bool,
 ) -> Generator[Event, None, None]:
-    settings, plan, checkpoints = run.job.train, run.plan, run.checkpoints
-    start, stream, watch = resume.record.step if resume else 0, run.stream(rank, ranks), run.watch(resume)
-    with ThreadPoolExecutor(1) as thread:
-        batches = _prefetch(thread, source(stream, start), device)
-        step, doing = _first_state(run, resume, device, ranks)
+    settings, stream, watch = run.job.train, run.stream(rank, ranks), run.watch(resume)
+    start = resume.record.step if resume else 0
+    with ThreadPoolExecutor(1) as fetching, ThreadPoolExecutor(1) as writing:
+        batches = _prefetch(fetching, source(stream, start), device)
+        step, doing = first_step(run, resume, device, rank, ranks)
+        where = f"{'sharded over' if run.is_sharded(ranks) else 'on'} {ranks} × {device.type}"
         yield Notice(
-            f"{doing}: {run.config.parameters / 1e6:,.1f}M parameters "
-            f"on {ranks} × {device.type}, in {step.precision}, up to {step.micro_batch} rows a pass"
+            f"{doing}: {run.config.parameters / 1e6:,.1f}M parameters {where}, "
+            f"in {step.precision}, up to {step.micro_batch} rows a pass"
         )
+        validation, save = Validation(stream, settings.valid_tokens), Saver(run, step, watch, rank, writing)
 
-        def save(done: int, scores: Scores, rate: float) -> str:
-            if rank != 0:
-                return ""
-            files = chain(
-                run.corpus.vocabulary.read(run.cache).items(),
-                tensor_files(MODEL, step.model.state_dict()),
-                tensor_files(OPTIMIZER, step.state_dict()),
-            )
-            standing = (scores, watch.loss(scores), watch.stale, watch.patience > 0)
-            folder = checkpoints.write(Record(done, run.config, plan, run.corpus.digest, *standing, rate, {}), files)
-            checkpoints.prune(done, settings.keep_checkpoints)
-            return folder.name
+        def validate() -> Scores:
+            return validation(whole(step.model), step.micro_batch, step.precision)
 
         every = Intervals(settings.log_every, settings.valid_every, settings.checkpoint_every)
-        validate = partial(Validation(stream, settings.valid_tokens), step.model, step.micro_batch, step.precision)
-        events = train_loop(step, batches, plan, every, validate, save, watch, start, rank)
-        yield from _with_measures(events, run, step, quick, start) if quick and rank == 0 else events
+        events = train_loop(step, batches, run.plan, every, validate, save, watch, start, rank, interrupted)
+        for event in _with_measures(events, run, step, quick, start, rank) if quick else events:
+            yield event
+            yield from save.finished()
+        yield from save.finished(wait=True)
 
 
-def _with_measures(events: Iterator[Event], run: Run, step: Step, quick: QuickMeasures, start: int) -> Iterator[Event]:
-    """The loop's clock stands still while it waits at a validation."""
-    tokenizer, every = run.corpus.vocabulary.tokenizer(run.cache), run.job.evaluate.every or 1
+def _with_measures(
+    events: Iterator[Event], run: Run, step: Step, quick: QuickMeasures, start: int, rank: int
+) -> Iterator[Event]:
+    """Rank 0 takes them. The loop's clock stands still while it waits at a validation."""
+    every = run.job.evaluate.every or 1
 
-    def measured(done: int) -> Measured:
-        with torch.compiler.set_stance("force_eager"):
-            measures = quick(Pretrained(step.model, tokenizer))
-        step.model.train()
-        return Measured(done, measures)
+    def measured(done: int) -> Iterator[Measured]:
+        model = whole(step.model)
+        if rank == 0:
+            with torch.compiler.set_stance("force_eager"):
+                measures = quick(Pretrained(model, run.corpus.vocabulary.tokenizer(run.cache)))
+            model.train()
+            yield Measured(done, measures)
 
     def due(done: int) -> bool:
         return done in quick.steps if quick.steps else done % every == 0 or done == run.plan.end
 
     if run.weights and not start and not quick.steps:
-        if run.job.vocab.trim or run.job.vocab.extend:
+        if rank == 0 and (run.job.vocab.trim or run.job.vocab.extend):
             yield Measured(0, quick(load_model(run.weights, step.model.device)), before=True)
-        yield measured(0)
+        yield from measured(0)
     for event in events:
         yield event
         if isinstance(event, Validated) and due(event.step):
-            yield measured(event.step)
-
-
-def _first_state(run: Run, resume: Checkpoint | None, device: torch.device, ranks: int) -> tuple[Step, str]:
-    if resume:
-        model, state, doing = (
-            read_model(resume),
-            read_tensors(resume, OPTIMIZER),
-            f"Resuming at step {resume.record.step:,}",
-        )
-    elif run.weights:
-        model, state = inherited(run, run.weights)
-        doing = f"Going on from {run.weights}, with {'its' if state else 'a new'} optimizer"
-    else:
-        model, state, doing = new_model(run), {}, "Training"
-    step = make_step(run, model.to(device), ranks)
-    step.load_state_dict(state)
-    return step, doing
-
-
-def make_step(run: Run, model: Model, ranks: int = 1) -> Step:
-    train, plan = run.job.train, run.plan
-    execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
-    return Step(
-        model, run.optimizer, execution, -(-max(plan.batch_sizes) // ranks), plan.seq_len, plan.highest_target_rate
-    )
+            yield from measured(event.step)
 
 
 def _prefetch(

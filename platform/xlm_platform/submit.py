@@ -1,0 +1,158 @@
+"""Send a command to a cluster through the Ray Jobs API, with its resolved job and our code, and manage such jobs."""
+
+import asyncio
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import xlm_models
+from xlm_models.errors import UserError
+from xlm_platform.embedded import environment
+from xlm_platform.job import BaseJob, Job
+from xlm_platform.jobfile import load
+from xlm_platform.storage import is_uri, without_secrets
+from xlm_platform.task_job import FinetuneJob
+
+COMMANDS = ("prepare", "train", "tune", "finetune")
+_ADDRESS = "RAY_API_SERVER_ADDRESS"
+_SECONDS_TO_SAVE = 600  # After `xlm jobs stop`. Ray's own default is 3.
+
+
+@dataclass(frozen=True)
+class RayJob:
+    job_id: str
+    status: str  # pending, running, succeeded, failed or stopped
+    command: str
+    name: str
+    started: str
+    exit_code: int | None  # Once it has ended.
+
+    @classmethod
+    def of(cls, details: Any) -> "RayJob":
+        status, own = details.status.value.lower(), details.metadata or {}
+        code = {"succeeded": 0, "stopped": 130, "failed": max(1, details.driver_exit_code or 1)}.get(status)
+        started = datetime.fromtimestamp(details.start_time // 1000, UTC).isoformat()
+        return cls(details.submission_id, status, own.get("xlm.command", ""), own.get("xlm.name", ""), started, code)
+
+
+def job_files(command: str, job: str | Path | Mapping[str, Any] | BaseJob, overrides: Sequence[str]) -> dict[str, str]:
+    """What goes to the cluster beside the code. Refuses what would be lost there, or seen by its other users."""
+    if command not in COMMANDS:
+        raise UserError(f"`xlm submit` sends one of {', '.join(COMMANDS)}, and not {command}.")
+    schema: Any = FinetuneJob if command == "finetune" else Job
+    written = load(schema, job, overrides, resolve=False).storage
+    if not (is_uri(written) or Path(written).expanduser().is_absolute()):
+        raise UserError(
+            f"storage is the relative path {written}, which on a cluster would vanish with the job. "
+            "Set it to a bucket, or to the absolute path of a folder that every node shares."
+        )
+    settings = {"job.yaml": load(schema, job, overrides).model_dump(mode="json", exclude_unset=True)}
+    search = settings["job.yaml"].get("search", {})
+    for applied in ("scale", "scales"):
+        search.pop(applied, None)
+    if task := search.get("task"):
+        settings["task.yaml"] = load(FinetuneJob, task, ["model.from=trial"]).model_dump(
+            mode="json", exclude_unset=True
+        )
+        search["task"] = "task.yaml"
+    files = {name: json.dumps(own, ensure_ascii=False, indent=1) for name, own in settings.items()}
+    if any(re.search(r"://[^/@\s]*:[^/@\s]*@", text) for text in files.values()):
+        raise UserError(
+            "A URI in the job holds a password, which the cluster would store. Take it out, and give the nodes "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+        )
+    return files
+
+
+class Jobs:
+    """The jobs of the cluster whose dashboard is at `address`. Ray finds its token by itself."""
+
+    def __init__(self, address: str | None = None) -> None:
+        self.address = (address or os.environ.get(_ADDRESS) or "http://127.0.0.1:8265").rstrip("/")
+        if not re.match(r"https?://", self.address):
+            raise UserError("--address should be the URL of Ray's dashboard, such as http://127.0.0.1:8265.")
+        from ray.job_submission import JobSubmissionClient
+
+        with self._plain_words(), environment({_ADDRESS: self.address}):  # Else RAY_ADDRESS would win over ours.
+            self.client = JobSubmissionClient(self.address)
+
+    def submit(self, command: str, files: Mapping[str, str]) -> RayJob:
+        name = json.loads(files["job.yaml"]).get("name", "run")
+        with tempfile.TemporaryDirectory() as folder, self._plain_words():
+            for file, text in files.items():
+                Path(folder, file).write_text(text, encoding="utf-8")
+            job_id = self.client.submit_job(
+                entrypoint=f"exec python -m xlm_platform {command} job.yaml",
+                submission_id=f"xlm-{command}-{uuid.uuid4().hex[:8]}",
+                metadata={"xlm.command": command, "xlm.name": name},
+                runtime_env={
+                    "working_dir": folder,
+                    "py_modules": [str(Path(xlm_models.__file__).parent), str(Path(__file__).parent)],
+                    "excludes": ["__pycache__"],
+                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_SECONDS_TO_SAVE)},
+                },
+            )
+        return self.get(job_id)
+
+    def get(self, job_id: str) -> RayJob:
+        with self._plain_words():
+            return RayJob.of(self.client.get_job_info(job_id))
+
+    def list(self) -> list[RayJob]:
+        with self._plain_words():
+            jobs = [RayJob.of(one) for one in self.client.list_jobs() if one.submission_id]
+        return sorted(jobs, key=lambda job: job.started)
+
+    def logs(self, job_id: str) -> str:
+        with self._plain_words():
+            return self.client.get_job_logs(job_id)
+
+    def follow(self, job_id: str, write: Callable[[str], object] | None = None) -> RayJob:
+        """Gives the log to `write`, by default standard error, until the job ends."""
+
+        async def tail() -> None:
+            async for text in self.client.tail_job_logs(job_id):
+                (write or sys.stderr.write)(text)
+
+        self.get(job_id)
+        with self._plain_words():
+            asyncio.run(tail())
+        return self.wait(job_id)
+
+    def stop(self, job_id: str) -> RayJob:
+        """Waits while the job saves."""
+        with self._plain_words():
+            self.client.stop_job(job_id)
+        return self.wait(job_id)
+
+    def wait(self, job_id: str) -> RayJob:
+        while (job := self.get(job_id)).exit_code is None:
+            time.sleep(0.5)
+        return job
+
+    @contextmanager
+    def _plain_words(self) -> Iterator[None]:
+        from aiohttp import ClientError
+        from ray.exceptions import AuthenticationError
+
+        address = without_secrets(self.address)
+        try:
+            yield
+        except AuthenticationError:
+            raise UserError(
+                f"Ray at {address} wants its token. Set RAY_AUTH_TOKEN_PATH to the file that holds it."
+            ) from None
+        except (OSError, ClientError):
+            raise UserError(f"Cannot reach Ray at {address}. Check --address. Jobs that run there go on.") from None
+        except RuntimeError as error:
+            raise UserError(without_secrets(f"Ray at {address} says: {str(error).strip().splitlines()[-1]}")) from None

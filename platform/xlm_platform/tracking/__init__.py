@@ -1,0 +1,1 @@
+"""MLflow. Nothing here calls any address but the tracking server's."""

@@ -1,0 +1,112 @@
+"""What commands use to record a run. No call here waits for MLflow, or fails because of it."""
+
+import copy
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from xlm_models.errors import UserError
+from xlm_models.tokenizers import Kind
+from xlm_platform.job import BaseJob
+from xlm_platform.storage import SQLITE, Location, without_secrets
+from xlm_platform.tracking.outbox import Entry, Outbox
+from xlm_platform.tracking.pyfunc import save_pyfunc
+from xlm_platform.tracking.server import Server
+
+
+def tracking_uri(storage: Location, configured: str | None) -> str:
+    if uri := configured or os.environ.get("MLFLOW_TRACKING_URI"):
+        return uri
+    if not storage.is_local:
+        raise UserError(
+            f"MLflow's database cannot live on {storage}. Set tracking.uri to a server or to sqlite:///FILE."
+        )
+    return f"{SQLITE}{storage.path}/mlflow.db"
+
+
+def metric_name(code: str) -> str:
+    """MLflow refuses names such as sr@latin, which becomes sr.x40.latin. Distinct codes stay distinct."""
+    return re.sub(r"[^\w-]", lambda match: f".x{ord(match[0]):02x}.", code)
+
+
+def job_parameters(job: BaseJob) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in job.flat().items()
+        if value not in (None, [], {}) and not key.startswith("tracking.")
+    }
+
+
+class Tracker:
+    """An MLflow run, new or reopened, that is closed with the right status when the `with` block ends."""
+
+    def __init__(self, job: BaseJob, run_id: str | None = None) -> None:
+        storage = Location.of(job.storage)
+        server = Server(tracking_uri(storage, job.tracking.uri), storage, job.tracking.experiment, job.name, run_id)
+        self.run_id, self._outbox = server.run_id, Outbox(server, storage / job.name / "outbox")
+        self._child: str | None = None
+        self._post("start", job.name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.end("FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED")
+        self._outbox.close()
+
+    def _post(self, method: str, *arguments: Any) -> None:
+        self._outbox.post(Entry(method, self._child, list(arguments)))
+
+    def flush(self) -> None:
+        self._outbox.flush()
+
+    def child(self, key: str, name: str) -> "Tracker":
+        """The nested run with that key, new or reopened."""
+        child = copy.copy(self)
+        child._child = key
+        child._post("start", without_secrets(name))
+        return child
+
+    def end(self, status: str, reason: str | None = None) -> None:
+        self._post("end", status, reason and without_secrets(reason)[:2000])
+
+    def end_children(self, statuses: dict[str, str]) -> None:
+        """Those that are still open, by their keys."""
+        self._post("end_children", statuses)
+
+    def parameters(self, values: Mapping[str, Any]) -> None:
+        self._post("parameters", {key: without_secrets(str(value)) for key, value in values.items()})
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        exact = {key: repr(float(value)) for key, value in values.items()}  # JSON has no NaN.
+        self._post("metrics", step, int(time.time() * 1000), exact)
+
+    def files(self, name: str, write: Callable[[Path], None]) -> None:
+        """What `write` puts into a folder becomes the run's artifacts under `name`."""
+        self._post("files", name, write)
+
+    def json(self, folder: str, name: str, content: Any) -> None:
+        self._post("text", f"{folder}/{name}", json.dumps(content, indent=1))
+
+    def checkpoint(self, location: str, step: int) -> None:
+        """By reference: a logged model whose `uri` tag says where the checkpoint lies."""
+        self._post("checkpoint", location, step)
+
+    def prune(self, prune: Callable[[Collection[int]], list[int]]) -> None:
+        """Calls `prune` with the steps of the registered models, and marks the checkpoints that it did not leave."""
+        self._post("prune", prune)
+
+    def model(self, step: int, width: int, vocabulary: Kind, export: Callable[[Path], None]) -> None:
+        """The Hugging Face folder that `export` writes, as a pyfunc model."""
+
+        def write(target: Path) -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                export(Path(folder, "huggingface"))
+                save_pyfunc(Path(folder, "huggingface"), width, vocabulary, target)
+
+        self._post("model", step, write)

@@ -1,0 +1,82 @@
+"""Find room for a run's workers on a cluster that others use too, and that grows and shrinks.
+
+Placement groups ask the questions: only Ray knows what is free, and an autoscaler takes one that waits as demand.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+
+from xlm_models.errors import UserError
+from xlm_platform.console import note
+from xlm_platform.nodes import is_growing, live_nodes
+from xlm_platform.train.resources import Workers
+
+SECONDS_FOR_AN_AUTOSCALER = 20.0  # To react to new demand.
+_SECONDS_TO_PLACE = 3
+_SECONDS_TO_GATHER = 120  # Nodes come one by one, and each change of workers costs a restart.
+
+
+def placeable(most: Workers, least: int, patient: bool) -> Workers:
+    """Waits for room for `least`, and gives as many as there is room for then.
+
+    Unless `patient`, it refuses what the cluster neither has nor is about to get.
+    """
+    with _groups(most, 1, least) as [needed]:
+        if not needed.wait(_SECONDS_TO_PLACE):
+            _wait(needed, most, least, patient)
+        with _groups(most, most.count - least) as spare:
+            deadline = time.monotonic() + _SECONDS_TO_PLACE
+            while _placed(spare) < len(spare) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            return replace(most, count=least + _placed(spare))
+
+
+def _wait(needed: PlacementGroup, workers: Workers, least: int, patient: bool) -> None:
+    kind, hopeful = "GPU" if workers.gpu else "CPU", time.monotonic()
+    note(f"Waiting for the cluster to have room for {least} {kind} worker{'s' * (least > 1)}")
+    while not needed.wait(2):
+        if patient or (room := workers.room_in(live_nodes().values())) >= least or is_growing():
+            hopeful = time.monotonic()
+        elif time.monotonic() - hopeful > SECONDS_FOR_AN_AUTOSCALER:
+            raise UserError(
+                f"The job needs {least} {kind} workers. The cluster can hold {room}, and no node is on its way. "
+                "Add nodes, or change cluster.workers or cluster.device."
+            )
+
+
+class Lookout:
+    """Watches for room for the workers that a run lacks. Begin it once the others are placed."""
+
+    def __init__(self, spare: list[PlacementGroup]) -> None:
+        self.spare = spare
+        self.first_seen: float | None = None
+
+    @classmethod
+    @contextmanager
+    def of(cls, workers: Workers, most: int) -> Iterator["Lookout"]:
+        with _groups(workers, most - workers.count) as spare:
+            yield cls(spare)
+
+    def sees_room(self) -> bool:
+        if not (placed := _placed(self.spare)):
+            return False
+        self.first_seen = self.first_seen or time.monotonic()
+        return placed == len(self.spare) or time.monotonic() - self.first_seen > _SECONDS_TO_GATHER
+
+
+@contextmanager
+def _groups(workers: Workers, count: int, size: int = 1) -> Iterator[list[PlacementGroup]]:
+    groups = [placement_group([workers.bundle] * size) for _ in range(count)]
+    try:
+        yield groups
+    finally:
+        for group in groups:
+            remove_placement_group(group)
+
+
+def _placed(groups: list[PlacementGroup]) -> int:
+    return sum(placement_group_table(group)["state"] == "CREATED" for group in groups)

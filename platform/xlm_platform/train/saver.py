@@ -1,0 +1,58 @@
+"""Write checkpoints on a thread. Training stands still only while its tensors are copied."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import chain
+
+from torch import Tensor, distributed
+
+from xlm_models.step import Step
+from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Record
+from xlm_platform.train.events import Saved, Scores
+from xlm_platform.train.run import Run
+from xlm_platform.train.stopping import Watch
+from xlm_platform.train.tensors import tensor_files
+
+
+class Saver:
+    """Rank 0 writes a whole model. Of a sharded one each rank writes its rows, and rank 0 the record after them."""
+
+    def __init__(self, run: Run, step: Step, watch: Watch, rank: int, thread: ThreadPoolExecutor) -> None:
+        self.run, self.step, self.watch, self.rank, self.thread = run, step, watch, rank, thread
+        self.group = distributed.new_group(backend="gloo") if step.share.ranks > 1 else None  # The thread's own.
+        self.writing: list[Future[Saved]] = []
+
+    def __call__(self, done: int, scores: Scores, rate: float) -> None:
+        if self.rank != self.step.share.rank:
+            return
+        for earlier in self.writing:  # One copy at a time.
+            earlier.result()
+        run, watch = self.run, self.watch
+        standing = (scores, watch.loss(scores), watch.stale, watch.patience > 0)
+        record = Record(done, run.config, run.plan, run.corpus.digest, *standing, rate, {}, self.step.share.ranks)
+        copies = {
+            prefix: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            for prefix, tensors in [(MODEL, self.step.weights()), (OPTIMIZER, self.step.state_dict())]
+        }
+        self.writing.append(self.thread.submit(self._write, record, copies))
+
+    def finished(self, wait: bool = False) -> Iterator[Saved]:
+        """Raises what stopped a write."""
+        while self.writing and (wait or self.writing[0].done()):
+            yield self.writing.pop(0).result()
+
+    def _write(self, record: Record, copies: dict[str, dict[str, Tensor]]) -> Saved:
+        run = self.run
+        files = chain(
+            run.corpus.vocabulary.read(run.cache).items() if self.rank == 0 else (),
+            *(tensor_files(prefix, tensors, self.rank) for prefix, tensors in copies.items()),
+        )
+        run.check_lease()
+        hashes = [run.checkpoints.write_files(record.step, files)] * record.shards
+        if self.group:
+            distributed.gather_object(hashes[0], hashes if self.rank == 0 else None, group=self.group, group_dst=0)
+        if self.rank == 0:
+            run.check_lease()
+            run.checkpoints.commit(replace(record, files={name: own[name] for own in hashes for name in own}))
+        return Saved(record.step, run.checkpoints.folder(record.step).name)

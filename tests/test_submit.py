@@ -1,0 +1,39 @@
+"""What is sent to a cluster, and what is refused before that."""
+
+import pytest
+
+from xlm_models.errors import UserError
+from xlm_platform.jobfile import TEMPLATES, load_job
+from xlm_platform.runtime import Runtime
+from xlm_platform.storage import Location
+from xlm_platform.submit import job_files
+
+
+def test_the_job_that_arrives_is_the_resolved_one(tmp_path):
+    settings = ["storage=/shared/runs", "search.scale=small", "train.steps=7", "cluster.workers=[1, 2]", "name=中文😀"]
+    (tmp_path / "job.yaml").write_text(job_files("tune", TEMPLATES / "study-alpha.yaml", settings)["job.yaml"])
+    sent, arrived = (
+        job.flat() for job in (load_job(TEMPLATES / "study-alpha.yaml", settings), load_job(tmp_path / "job.yaml"))
+    )
+    assert {key for key in sent if sent[key] != arrived[key]} == {"search.scale", "search.scales"}
+
+
+@pytest.mark.parametrize(
+    ("command", "overrides", "message"),
+    [
+        ("train", [], "would vanish with the job"),
+        ("train", ["storage=s3://key:secret@bucket"], "holds a password"),
+        ("train", ["storage=/runs", "tracking.uri=postgresql://me:secret@db/mlflow"], "holds a password"),
+        ("export", [], "sends one of"),
+        ("train", ["storage=/runs", "cluster.workers={min: 3, max: 2}"], "not above its max"),
+    ],
+)
+def test_what_would_be_lost_or_leaked_is_refused(command, overrides, message):
+    with pytest.raises(UserError, match=message) as error:
+        job_files(command, TEMPLATES / "smoke.yaml", overrides)
+    assert "secret" not in str(error.value)
+
+
+def test_a_plain_ray_job_cannot_store_in_its_own_folder():
+    with pytest.raises(UserError, match="vanishes with the job"):
+        Runtime(Location.of("/tmp/ray/session_1/runtime_resources/working_dir_files/_ray_pkg_1/runs"))

@@ -1,0 +1,143 @@
+"""Stopping, a full disk, sharding, and two commands on one run; all without Ray."""
+
+import errno
+import itertools
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.models.helpers import on_ranks
+from tests.train.helpers import final_weights, finished, launch, losses
+from xlm_models.errors import UserError
+from xlm_models.sharding import Share
+from xlm_platform import api, lease, storage
+from xlm_platform.lease import Beat, exclusively
+from xlm_platform.storage import Location
+from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoints
+from xlm_platform.train.events import Measured, Progress, Saved
+from xlm_platform.train.tensors import read_tensors
+from xlm_platform.train.worker import work
+
+
+def after(steps):
+    calls = itertools.count(1)
+    return lambda: next(calls) == steps
+
+
+def test_an_interrupted_run_saves_and_loses_no_step(small_job):
+    whole, _ = finished(small_job("uninterrupted"))
+    _, events = launch(job := small_job("interrupted"), interrupted=after(6))
+    assert [event.step for event in events if isinstance(event, Saved)] == [4, 6]
+    run, events = finished(job)
+    assert list(losses(events)) == list(range(7, 13))
+    assert_close(final_weights(run.checkpoints), final_weights(whole.checkpoints), atol=0, rtol=0)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(small_job, monkeypatch):
+    expected = finished(small_job("uninterrupted"))[0].checkpoints.listed()[0].record.files
+    trained_on, write_files = threading.Event(), Checkpoints.write_files
+    monkeypatch.setattr(Checkpoints, "write_files", lambda *call: trained_on.wait(60) and write_files(*call))
+    run, events = launch(small_job("slow-disk"))
+    for event in events:
+        if isinstance(event, Progress) and event.step == 7:
+            assert not run.checkpoints.any()
+            trained_on.set()
+    assert run.checkpoints.listed()[0].record.files == expected
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(small_job, monkeypatch):
+    def fsync(_):
+        if list(Path(run.checkpoints.folder(8).path).glob("optimizer*")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    run, events = launch(job := small_job("full", "train.keep_checkpoints=1"))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
+        patch.setattr(storage.os, "fsync", fsync)
+        list(events)
+    assert not run.checkpoints.folder(8).children()
+    assert list(losses(finished(job)[1])) == list(range(5, 13))
+
+
+def test_the_shares_of_time_add_up_and_show_a_slow_stream(small_job):
+    def slowly(stream, start):
+        return (time.sleep(0.05) or batch for batch in stream.batches(start))
+
+    _, events = launch(small_job("slow-data", "train.steps=40", "train.log_every=40"), source=slowly)
+    speed = [event.speed for event in events if isinstance(event, Progress)][-1]
+    assert sum(share for name, share in speed.items() if name.startswith("time/")) == pytest.approx(1)
+    assert all(speed[name] > 0 for name in speed.keys() - {"time/exchanging"})
+    assert len(speed) == 7
+
+
+def train_each(rank, ranks, launches):
+    results = []
+    for job, steps in launches:
+        events = list(launch(job, rank=rank, ranks=ranks, interrupted=after(steps))[1])
+        results.append([losses(events), [event.measures for event in events if isinstance(event, Measured)]])
+        torch.distributed.barrier()
+    return results
+
+
+@pytest.mark.parametrize(("recipe", "ranks"), [("xlm-r", 2), ("modern", 3)])
+def test_fsdp_matches_ddp_and_its_checkpoints_load_on_any_number_of_workers(small_job, tmp_path, recipe, ranks):
+    settings = [f"recipe={recipe}", "model.dropout=0", "train={batch_size: 7, micro_batch: 1}", "vocab.size=601"]
+    ddp, fsdp, moved = (
+        small_job(
+            f"{name}-{recipe}",
+            *settings,
+            f"train.sharded={name != 'ddp'}",
+            "evaluate={bits_per_byte: true, max_examples: 5}",
+        )
+        for name in ("ddp", "fsdp", "moved")
+    )
+    list(launch(moved, interrupted=after(3))[1])
+    expected, first, second, middle = on_ranks(
+        train_each, ranks, tmp_path, [(ddp, 0), (fsdp, 6), (fsdp, 0), (moved, 4)]
+    )[0]
+    run, events = finished(moved)
+    assert first[0] | second[0] == pytest.approx(expected[0], rel=1e-5)
+    assert second[1][-1]["bits_per_byte"] == pytest.approx(expected[1][-1]["bits_per_byte"], rel=1e-4)
+    assert middle[0] | losses(events) == pytest.approx({n: loss for n, loss in expected[0].items() if n > 3}, rel=1e-5)
+
+    plain, sharded = (launch(job)[0].checkpoints.listed()[-1] for job in (ddp, fsdp))
+    assert (plain.record.shards, sharded.record.shards) == (1, ranks)
+    assert_close(final_weights(run.checkpoints), read_tensors(plain, MODEL), atol=2e-4, rtol=0)
+    for prefix in (MODEL, OPTIMIZER):
+        assert_close(whole := read_tensors(sharded, prefix), read_tensors(plain, prefix), atol=2e-4, rtol=0)
+        for share in (Share(rank, 5) for rank in range(5)):
+            assert_close(read_tensors(sharded, prefix, share), {name: share.cut(own) for name, own in whole.items()})
+    exported = api.load_model(api.export(sharded.folder.name, tmp_path / "hf"))
+    assert_close(exported.model.state_dict(), read_tensors(sharded, MODEL))
+
+
+@pytest.fixture(params=["disk", "s3"])
+def folder(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
+    return Location.of(tmp_path if request.param == "disk" else request.getfixturevalue("s3")(tmp_path.name))
+
+
+def test_one_command_at_a_time_and_a_dead_one_gives_way(folder):
+    with exclusively(folder) as first:
+        with pytest.raises(UserError, match="Another command is at work"), exclusively(folder):
+            pass
+        first.check()
+    first.beat(9)  # As a killed command leaves it.
+    with exclusively(folder) as second:
+        assert (first.is_ours(), second.is_ours()) == (False, True)
+
+
+def test_a_command_that_was_taken_for_dead_writes_and_prunes_nothing(small_job):
+    run, _ = launch(small_job("overtaken"))
+    with exclusively(run.folder) as held:
+        events = work(run := replace(run, lease=held), None, torch.device("cpu"))
+        next(event for event in events if isinstance(event, Progress) and event.step == 4)
+        (run.folder / "lease.json").write_record(Beat("another", 0))
+        for attempt in (lambda: list(events), lambda: run.prune(4)):
+            with pytest.raises(UserError, match="taken over"):
+                attempt()
+    assert not run.checkpoints.root.exists()

@@ -1,0 +1,64 @@
+"""What a device can do and what it does: its peak rate, its memory, and a stopwatch that never waits for it."""
+
+import resource
+import time
+from typing import Any
+
+import torch
+
+from xlm_models.hardware import DTYPES, Precision
+
+# Dense FLOP/s in half precision, from NVIDIA's data sheets. The first name that matches counts.
+_DATA_SHEETS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+def matmul_rate(device: torch.device, precision: Precision, size: int, tries: int = 10) -> float:
+    """FLOP/s of the best of some square products."""
+    a = torch.ones(size, size, device=device, dtype=DTYPES[precision])
+    out, seconds = torch.empty_like(a), []
+    for _ in range(tries):
+        start = time.perf_counter()
+        torch.mm(a, a, out=out)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def peak_rate(device: torch.device, precision: Precision) -> float:
+    """What MFU is a share of: the data sheet's rate if we have it, and else a measured one."""
+    if device.type != "cuda":
+        return matmul_rate(device, "fp32", 768, 4)
+    listed = [rate for name, rate in _DATA_SHEETS.items() if name in torch.cuda.get_device_name(device)]
+    return listed[0] if listed and precision != "fp32" else matmul_rate(device, precision, 4096)
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+class Stopwatch:
+    """Adds up stretches of the device's own time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gpu, self.since = device.type == "cuda", None
+        self.stretches: list[tuple[Any, Any]] = []
+
+    def start(self, *_: object) -> None:
+        self.since = self._now()
+
+    def stop(self) -> None:
+        if self.since is not None:
+            self.stretches.append((self.since, self._now()))
+        self.since = None
+
+    def read(self) -> float:
+        """The seconds since the last reading, for which the device must have finished."""
+        stretches, self.stretches = self.stretches, []
+        return sum(start.elapsed_time(end) / 1000 if self.gpu else end - start for start, end in stretches)
+
+    def _now(self) -> Any:
+        if not self.gpu:
+            return time.perf_counter()
+        (event := torch.cuda.Event(enable_timing=True)).record()
+        return event
