@@ -30,5 +30,4 @@ search:
         languages and width:
           - {data.max_languages: 7, model.width: 128}
           - {data.max_languages: 30, model.width: 128}
-          - {data.max_languages: 30, model.width: 160}
           - {data.max_languages: 30, model.width: 192}

@@ -23,4 +23,4 @@ search:
       model.parameters: 2000000
       search.seeds: 2
       search.space:
-        vocab.size: [8000, 12000, 16000, 24000]
+        vocab.size: [8000, 16000, 24000]

@@ -33,7 +33,7 @@ def test_a_corpus_and_a_run_on_s3_give_the_same_bits_as_on_a_disk(small_job, s3,
 
 def test_clean_removes_only_what_no_run_uses_and_only_when_told(small_job, tmp_path):
     def files():
-        return {path for path in (tmp_path / "prepared").rglob("*") if path.is_file()}
+        return {path for path in (tmp_path / "prepared").rglob("*") if path.is_file() and path.name != ".lock"}
 
     def nothing_to_do(_, items, __):
         assert not items

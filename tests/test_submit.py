@@ -5,7 +5,7 @@ import pytest
 from xlm_models.errors import UserError
 from xlm_platform.jobfile import TEMPLATES, load_job
 from xlm_platform.runtime import Runtime
-from xlm_platform.storage import Location
+from xlm_platform.storage import Location, without_secrets
 from xlm_platform.submit import job_files
 
 
@@ -24,6 +24,9 @@ def test_the_job_that_arrives_is_the_resolved_one(tmp_path):
         ("train", [], "would vanish with the job"),
         ("train", ["storage=s3://key:secret@bucket"], "holds a password"),
         ("train", ["storage=/runs", "tracking.uri=postgresql://me:secret@db/mlflow"], "holds a password"),
+        ("train", ["storage=s3://key:a/secret@bucket/runs"], "holds a password"),
+        ("train", ["storage=/runs", "tracking.uri=https://secret@mlflow"], "holds a password"),
+        ("train", ["storage=/runs", "tracking.uri=postgresql://db/mlflow?password=secret"], "holds a password"),
         ("export", [], "sends one of"),
         ("train", ["storage=/runs", "cluster.workers={min: 3, max: 2}"], "not above its max"),
     ],
@@ -32,6 +35,13 @@ def test_what_would_be_lost_or_leaked_is_refused(command, overrides, message):
     with pytest.raises(UserError, match=message) as error:
         job_files(command, TEMPLATES / "smoke.yaml", overrides)
     assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "uri", ["s3://bucket/sr@latin.txt", "http://host:5000/sr@latin", "s3://b/x?endpoint_override=h:9"]
+)
+def test_a_uri_with_no_secret_stays_whole(uri):
+    assert without_secrets(f"{uri} and postgresql://me:p@ss@db/x") == f"{uri} and postgresql://db/x"
 
 
 def test_a_plain_ray_job_cannot_store_in_its_own_folder():

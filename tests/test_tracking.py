@@ -71,7 +71,7 @@ def test_records_outlast_an_outage_and_the_command(job, client, monkeypatch):
 def test_neither_a_slow_call_nor_a_refused_one_holds_anything_up(job, client):
     posted = threading.Event()
     with Tracker(job) as tracker:
-        tracker.files("slow", lambda _: posted.wait(60) and refuse())
+        tracker.files("slow", lambda _: posted.wait(60) / 0)
         tracker.metrics(1, {"loss": 5})
         assert history(client, tracker, "loss") == []
         posted.set()
@@ -99,6 +99,23 @@ def test_a_pruned_checkpoint_is_marked_and_a_registered_one_stays(job, client, s
         9: "true",
         12: "false",
     }
+
+
+def test_during_an_outage_what_mlflow_never_saw_is_pruned_and_writes_that_fail_wait(
+    job, client, small_job, monkeypatch
+):
+    run, _ = launch(small_job("outage", "train={keep_checkpoints: 1, checkpoint_every: 3, valid_every: 12}"))
+    with monkeypatch.context() as patch, Tracker(job) as tracker:
+        for event in work(run, None, torch.device("cpu")):
+            log_event(tracker, run, event)
+            if event == Saved(3, run.checkpoints.folder(3).name):
+                tracker.flush()
+                patch.setattr(MlflowClient, "log_batch", refuse)
+                tracker.metrics(3, {"first": 0})
+    assert [checkpoint.record.step for checkpoint in run.checkpoints.listed()] == [3, 12]
+    with Tracker(job, tracker.run_id):
+        pass
+    assert [step for step, _ in history(client, tracker, "train/loss")] == list(range(1, 13))
 
 
 def test_any_language_code_can_be_logged(job, client):

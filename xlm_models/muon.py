@@ -10,6 +10,7 @@ from xlm_models.sharding import Share
 
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 ADAM_RMS = 0.2  # An update gets the size of a typical AdamW update (Liu et al., 2025), so both take one rate.
+_BATCH_ELEMENTS = 1 << 27  # Bounds the memory: these are whole on every rank, in several copies.
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -42,14 +43,20 @@ class Muon:
     ) -> None:
         self.matrices, self.beta, self.weight_decay, self.share = rows, beta, weight_decay, share
         self.momentum = {name: torch.zeros_like(rows[name]) for name in shapes}
-        self.by_shape: dict[torch.Size, list[str]] = defaultdict(list)
+        by_shape: dict[torch.Size, list[str]] = defaultdict(list)
         for name, shape in shapes.items():
-            self.by_shape[shape].append(name)
+            by_shape[shape].append(name)
+        self.batches = [
+            (shape, names[start : start + most])
+            for shape, names in by_shape.items()
+            for most in [max(1, _BATCH_ELEMENTS // shape.numel())]
+            for start in range(0, len(names), most)
+        ]
 
     @torch.no_grad()
     def step(self, lr: float, grad_scale: Tensor, skipped: Tensor) -> None:
         applied = (~skipped).float()
-        for shape, names in self.by_shape.items():
+        for shape, names in self.batches:
             directions = []
             for name in names:
                 grad, momentum = self.matrices[name].grad, self.momentum[name]

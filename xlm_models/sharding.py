@@ -69,10 +69,13 @@ def shard(model: Kind, device: torch.device, dtype: torch.dtype) -> Kind:
     return model.to_empty(device=device) if empty else model
 
 
-def whole(model: Kind) -> Kind:
-    """A model that any rank can call by itself. Every rank must call this."""
+def whole(model: Kind, dtype: torch.dtype) -> Kind:
+    """A model that any rank can call by itself, under autocast to `dtype`. Every rank must call this."""
     if not is_sharded(model):
         return model
-    weights = {name: share_of(model).join(local(p), len(p)) for name, p in model.named_parameters()}
+    weights = {
+        name: share_of(model).join(local(p).to(dtype if p.ndim > 1 and ".blocks." in name else p.dtype), len(p))
+        for name, p in model.named_parameters()
+    }
     plain = next(kind for kind in type(model).__mro__ if not hasattr(kind, "unshard"))
     return plain.from_weights(model.config, weights)  # type: ignore[attr-defined]

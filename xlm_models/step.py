@@ -19,7 +19,7 @@ from xlm_models.hardware import Execution
 from xlm_models.heads import Model
 from xlm_models.objectives import MASK_RATE
 from xlm_models.optim import Optimizer
-from xlm_models.sharding import is_sharded, local, share_of
+from xlm_models.sharding import is_sharded, local, share_of, whole
 
 # In fp16 the loss is scaled up. An overflow skips the step and halves the scale; 1,000 clean steps double it.
 FP16_FIRST_SCALE, FP16_GROWTH = 2.0**14, 2.0 ** (1 / 1000)
@@ -137,6 +137,9 @@ class Step:
     def _time_from_the_last_gradient(self, _: object, __: object, embedded: Tensor) -> None:
         if embedded.requires_grad:
             embedded.register_hook(self.exchanging.start)
+
+    def whole_model(self) -> Model:
+        return whole(self.model, hardware.DTYPES[self.precision])
 
     def weights(self) -> dict[str, Tensor]:
         """This rank's rows, and no copies."""

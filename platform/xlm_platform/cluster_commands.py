@@ -74,7 +74,7 @@ def logs(
 
 @jobs.command()
 def stop(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
-    """Stop a job. A run saves first, and submitting it again resumes it."""
+    """Stop a job. Pretraining saves first. Submitting any job again resumes it."""
     print_result(api.jobs(address).stop(job_id), as_json, _show)
 
 

@@ -17,7 +17,6 @@ _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 # An embedded Ray shares its cores with training, where each wake-up of an idle process stalls every thread.
 _RESTFUL = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

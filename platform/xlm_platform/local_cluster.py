@@ -69,7 +69,9 @@ def local_cluster(folder: Path, nodes: int = 2, port: int = 8265, mlflow_port: i
 
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
         variables = {"HOME": _stand_in_for_home(Path(scratch, "home")), "PATH": path, "RAY_USAGE_STATS_ENABLED": "0"}
-        variables["RAY_TMPDIR"] = scratch  # Else it becomes the cluster that RAY_ADDRESS=auto finds, also once it is gone.
+        variables["RAY_TMPDIR"] = (
+            scratch  # Else it becomes the cluster that RAY_ADDRESS=auto finds, also once it is gone.
+        )
         cpus = max(1, (os.cpu_count() or 1) // nodes)
         cluster = LocalCluster(folder, cpus, port, mlflow_port, Cluster(), variables, stack.enter_context(ExitStack()))
         variables["MLFLOW_TRACKING_URI"] = cluster.exports["MLFLOW_TRACKING_URI"]

@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, Self, TextIO, TypeVar
@@ -80,11 +80,12 @@ class Runtime:
             self._join(address)
             self.check_nodes()
 
-    def check_nodes(self) -> None:
-        """Those that have come since the last time."""
+    def check_nodes(self, nodes: Collection[str] | None = None) -> None:
+        """Each only once. By default, all that can run a task."""
         from xlm_platform.nodes import check_nodes, live_nodes
 
-        check_nodes(new := live_nodes().keys() - self._checked, self.storage)
+        working = (node for node, resources in live_nodes().items() if resources.get("CPU"))
+        check_nodes(new := set(working if nodes is None else nodes) - self._checked, self.storage)
         self._checked |= new
 
     def _has_ray(self) -> bool:

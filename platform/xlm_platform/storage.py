@@ -1,11 +1,13 @@
 """A folder on any filesystem that pyarrow knows, and versioned JSON records in it."""
 
+import errno
 import functools
 import json
 import os
 import re
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,7 @@ from pydantic import TypeAdapter
 from xlm_models.errors import UserError
 
 FORMAT_VERSION = 1
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # Of a network disk.
 SQLITE = "sqlite:///"
 Record = TypeVar("Record")
 
@@ -34,8 +37,18 @@ def absolute(location: str, base: Path) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Drop `user:password@` from any URI in the text."""
-    return re.sub(r"(?<=://)[^/@\s]*@", "", text)
+    """Drop `user:password@` from any URI in the text, and the value of an option such as `password=`."""
+    bare = re.sub(r"(?<=://)(?:[^/@:\s]*:(?!\d+[/?])[^\s?\"']*|[^/?\s\"']*)@", "", text)
+    return re.sub(r"(?i)([?&][\w-]*(?:password|secret|token|sig)[\w-]*=)[^&\s\"']+", r"\1", bare)
+
+
+def patiently(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15, 30, 60, 120, 300)) -> Record:
+    """Tries again for some minutes, since storage on a network may be away for a while."""
+    for seconds in waits:
+        with suppress(OSError):
+            return attempt()
+        time.sleep(seconds)
+    return attempt()
 
 
 def scrubbed(value: Any) -> Any:
@@ -126,6 +139,8 @@ class Location:
         except OSError as error:
             with suppress(OSError):
                 partial.unlink()
+            if error.errno in _PASSING:
+                raise
             raise UserError(
                 f"Cannot write to {self}: {error.strerror}. Mend that, and run the command again."
             ) from None

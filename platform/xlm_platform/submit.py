@@ -66,7 +66,7 @@ def job_files(command: str, job: str | Path | Mapping[str, Any] | BaseJob, overr
         )
         search["task"] = "task.yaml"
     files = {name: json.dumps(own, ensure_ascii=False, indent=1) for name, own in settings.items()}
-    if any(re.search(r"://[^/@\s]*:[^/@\s]*@", text) for text in files.values()):
+    if any(without_secrets(text) != text for text in files.values()):
         raise UserError(
             "A URI in the job holds a password, which the cluster would store. Take it out, and give the nodes "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."

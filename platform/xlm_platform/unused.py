@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from pyarrow import fs
@@ -9,7 +10,7 @@ from pyarrow import fs
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus
-from xlm_platform.lease import is_held
+from xlm_platform.lease import exclusively, is_held
 from xlm_platform.search import command as search
 from xlm_platform.storage import Location
 from xlm_platform.train import run
@@ -34,13 +35,18 @@ class Unused:
 
 
 def clean(storage: Location, remove: bool) -> Unused:
-    cache = Cache.under(storage)
-    if not cache.root.is_folder():
+    if not (cache := Cache.under(storage)).root.is_folder():
         raise UserError(f"{storage} holds no prepared data. Give the job file or its storage folder.")
+    with exclusively(cache.root) if remove else nullcontext():  # No command begins to use the data meanwhile.
+        if remove:
+            _refuse_while_preparing(storage)
+        return _sweep(storage, cache, remove)
+
+
+def _sweep(storage: Location, cache: Cache, remove: bool) -> Unused:
     listed = storage.filesystem.get_file_info(fs.FileSelector(cache.root.path, recursive=True))
     sizes = {info.path.removeprefix(f"{cache.root.path}/"): info.size for info in listed if info.is_file}
-    if remove:  # After the listing, so that what a later command makes is not in it.
-        _refuse_while_preparing(storage)
+    sizes = {path: size for path, size in sizes.items() if "/" in path}  # The others are the lease's.
     records = [path for path in sizes if path.startswith("records/") and path.endswith(".json")]
     named = dict(
         zip(records, cache.at_once(lambda path: set(_BULK.findall(cache.read(path).decode())), records), strict=True)
@@ -76,5 +82,10 @@ def _digests_in_use(storage: Location) -> set[str]:
 def _refuse_while_preparing(storage: Location) -> None:
     """A run that has a checkpoint has named its data for good. Any other command may be about to use some."""
     for folder in [*storage.children(), *(storage / "logs").children()]:
-        if folder.is_folder() and not Checkpoints.of(folder).any() and is_held(folder):
+        if (
+            folder.base_name != "prepared"
+            and folder.is_folder()
+            and not Checkpoints.of(folder).any()
+            and is_held(folder)
+        ):
             raise UserError(f"A command is at work in {folder}, and may need this data. Clean up when it has ended.")

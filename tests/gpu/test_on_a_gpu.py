@@ -21,7 +21,6 @@ from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.gauges import Stopwatch, matmul_rate, peak_rate
 from xlm_models.hardware import Execution
 from xlm_models.heads import LanguageModel
-from xlm_models.sharding import whole
 from xlm_models.step import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -67,7 +66,7 @@ def test_the_compiled_step_under_fsdp_follows_the_cpu(layout, tmp_path):
     with one_rank_group("nccl", tmp_path):
         step = make_step(small_config(layout), "cuda", sharded=True)
         assert losses_of(step) == pytest.approx(losses_of(expected), rel=0.02)
-        assert whole(step.model).state_dict().keys() == expected.model.state_dict().keys()
+        assert step.whole_model().state_dict().keys() == expected.model.state_dict().keys()
 
 
 def test_the_gauges():

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from tests.models.helpers import on_ranks
 from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
+from xlm_models.heads import LanguageModel
 from xlm_models.sharding import Share
 from xlm_platform import api, lease, storage
 from xlm_platform.lease import Beat, exclusively
@@ -36,6 +37,24 @@ def test_an_interrupted_run_saves_and_loses_no_step(small_job):
     run, events = finished(job)
     assert list(losses(events)) == list(range(7, 13))
     assert_close(final_weights(run.checkpoints), final_weights(whole.checkpoints), atol=0, rtol=0)
+
+
+def test_a_stop_on_a_skipped_step_saves_after_the_next_clean_one(small_job, monkeypatch):
+    calls, forward = itertools.count(1), LanguageModel.forward
+    monkeypatch.setattr(LanguageModel, "forward", lambda *call: forward(*call) * (torch.nan if next(calls) == 6 else 1))
+    _, events = launch(small_job("skipped-stop"), interrupted=after(6))
+    assert [event.step for event in events if isinstance(event, Saved)] == [4, 7]
+
+
+def test_a_save_outlasts_storage_that_is_away(small_job, monkeypatch):
+    def fsync(_):
+        if next(calls) == 2:
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    (run, events), calls = launch(small_job("stale", "train.steps=4")), itertools.count()
+    monkeypatch.setattr(storage.os, "fsync", fsync)
+    assert [event.step for event in events if isinstance(event, Saved)] == [4]
+    assert run.checkpoints.listed()[0].verified()
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(small_job, monkeypatch):

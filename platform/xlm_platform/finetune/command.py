@@ -10,7 +10,7 @@ from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
 from xlm_platform.finetune.results import Outcome, Started, Table, Trial, table_of, trials_of
-from xlm_platform.lease import exclusively
+from xlm_platform.lease import Lease, exclusively
 from xlm_platform.runtime import Runtime
 from xlm_platform.storage import Location
 from xlm_platform.task_job import FinetuneJob
@@ -54,7 +54,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
     dataset = load_dataset(job.task)
     trials = trials_of(job, dataset)
     settings = _fixed_settings(job, dataset, trials[0])
-    with Runtime(storage) as runtime, exclusively(folder):
+    with Runtime(storage) as runtime, exclusively(folder) as lease:
         claim(folder, _RECORD)
         done = {own.base_name: found for own in folder.children() if (found := (own / _OUTCOME).read_record(Outcome))}
         if stored := (folder / _RECORD).read_record(FinetuneRecord) if done else None:
@@ -62,7 +62,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
 
         def remaining() -> tuple[int, Any] | None:
             pending = [one for one in trials if one.name not in done or done[one.name].trial.identity != one.identity]
-            return (len(trials) - len(pending), partial(_work, job, dataset, pending)) if pending else None
+            return (len(trials) - len(pending), partial(_work, job, dataset, pending, lease)) if pending else None
 
         with Tracker(job, stored.mlflow_run_id if stored else None) as tracker:
             (folder / _RECORD).write_record(FinetuneRecord(settings, tracker.run_id))
@@ -73,6 +73,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
 
                 with closing(on_ray(remaining, job.cluster, job.train.batch_size, runtime, can_save=False)) as events:
                     for outcome in _recorded(events, tracker, dataset):
+                        lease.check()
                         (folder / outcome.trial.name / _OUTCOME).write_record(outcome)
                         done[outcome.trial.name] = outcome
             return _conclude(job, dataset, [done[trial.name] for trial in trials], tracker)
@@ -102,11 +103,11 @@ def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], track
 
 
 def _work(
-    job: FinetuneJob, dataset: Dataset, trials: list[Trial], device: Any, rank: int, ranks: int, _: object
+    job: FinetuneJob, dataset: Dataset, trials: list[Trial], lease: Lease, device: Any, rank: int, ranks: int, _: object
 ) -> Iterator[Any]:
     from xlm_platform.finetune.worker import work  # The driver needs no torch.
 
-    return work(job, dataset, trials, device, rank, ranks)
+    return work(job, dataset, trials, device, rank, ranks, lease)
 
 
 def _recorded(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> Iterator[Outcome]:

@@ -23,6 +23,7 @@ from xlm_platform.evaluate.metrics import Labels, measure, only_answer
 from xlm_platform.evaluate.task_data import Dataset, Split
 from xlm_platform.finetune.results import Outcome, Started, Trial
 from xlm_platform.finetune.rows import Row, batch_of, shuffled, task_rows
+from xlm_platform.lease import Lease
 from xlm_platform.schedule import Schedule
 from xlm_platform.storage import Location
 from xlm_platform.stream.plan import lanes_of
@@ -63,10 +64,8 @@ class UsedRows:
     def __init__(self, model: TaskModel, rows: Sequence[Row], pad: int) -> None:
         self.new_ids = None
         if isinstance(model.encoder, Encoder):
-            self.embeddings, used = (
-                model.encoder.embeddings,
-                np.unique(np.concatenate([[pad], *(row.tokens for row in rows)])),
-            )
+            self.embeddings = model.encoder.embeddings
+            used = np.unique(np.concatenate([[pad], *(row.tokens for row in rows)]))
             self.table, self.used = self.embeddings.tokens.data, torch.tensor(used, device=model.device)
             self.embeddings.tokens = nn.Parameter(self.table[self.used])
             self.new_ids = np.searchsorted(used, np.arange(len(self.table)))
@@ -83,14 +82,20 @@ class UsedRows:
 
 
 def work(
-    job: FinetuneJob, dataset: Dataset, trials: Sequence[Trial], device: torch.device, rank: int = 0, ranks: int = 1
+    job: FinetuneJob,
+    dataset: Dataset,
+    trials: Sequence[Trial],
+    device: torch.device,
+    rank: int = 0,
+    ranks: int = 1,
+    lease: Lease | None = None,
 ) -> Iterator[Event | Started | Outcome]:
     for trial in trials:
-        yield from _fine_tune(job, dataset, trial, device, rank, ranks)
+        yield from _fine_tune(job, dataset, trial, device, rank, ranks, lease)
 
 
 def _fine_tune(
-    job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.device, rank: int, ranks: int
+    job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.device, rank: int, ranks: int, lease: Lease | None
 ) -> Iterator[Event | Started | Outcome]:
     settings, task = job.train, dataset.task
     model, tokenizer = _new_model(job, dataset, trial, device)
@@ -100,18 +105,9 @@ def _fine_tune(
         for split, codes in [(dataset.train, trial.train), (dataset.dev, trial.train), (dataset.test, trial.test)]
     )
     epoch = math.ceil(sum(map(len, train.values())) / settings.batch_size)
-    course, used = (
-        Course.of(settings, trial.seed, epoch, model.config.width),
-        UsedRows(model, [*itertools.chain(*train.values())], pad),
-    )
-    optimizer = OptimizerConfig(
-        weight_decay=settings.weight_decay, clip_norm=settings.clip_norm, decay_embeddings=False
-    )
-    execution = hardware.Execution(settings.micro_batch, settings.precision, False, settings.activation_checkpointing)
-    step, lanes = (
-        Step(model, optimizer, execution, -(-settings.batch_size // ranks), seq_len),
-        lanes_of(rank, ranks, settings.batch_size),
-    )
+    course = Course.of(settings, trial.seed, epoch, model.config.width)
+    used, lanes = UsedRows(model, [*itertools.chain(*train.values())], pad), lanes_of(rank, ranks, settings.batch_size)
+    step = _make_step(model, settings, ranks, seq_len)
     best: dict[str, torch.Tensor] = {}
     chosen, watch = Record(0, model.config, None, "", {}, None, 0, False, 0.0, {}), Watch(by_accuracy=True)
 
@@ -145,12 +141,22 @@ def _fine_tune(
     model.load_state_dict(best)
     tested = {code: own[1:] for code, own in predictions(dataset.test, test).items()}
     if rank == 0 and trial.model == job.model.origin and isinstance(model.encoder, Encoder):
+        if lease:
+            lease.check()
         with used.whole():
             files = itertools.chain(tokenizer.files.items(), tensor_files(MODEL, model.state_dict()))
             Checkpoints.of(Location.of(job.storage) / job.name / trial.name).replace_with(chosen, files)
     collapsed = {code: label for code, both in tested.items() if (label := only_answer(*both))}
     results = {code: measure(task, *both) for code, both in tested.items()}
     yield Outcome(trial, chosen.step, -(chosen.valid_loss or 0.0), results, collapsed, chosen.tokens_per_second)
+
+
+def _make_step(model: TaskModel, settings: TaskTrain, ranks: int, seq_len: int) -> Step:
+    optimizer = OptimizerConfig(
+        weight_decay=settings.weight_decay, clip_norm=settings.clip_norm, decay_embeddings=False
+    )
+    execution = hardware.Execution(settings.micro_batch, settings.precision, False, settings.activation_checkpointing)
+    return Step(model, optimizer, execution, -(-settings.batch_size // ranks), seq_len)
 
 
 def _new_model(job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.device) -> tuple[TaskModel, Tokenizer]:

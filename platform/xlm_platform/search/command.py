@@ -55,11 +55,11 @@ class Searched:
 def tune(job: Job) -> Searched:
     """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
     storage, folder, space = Location.of(job.storage), run_folder(job), Space.of(job)
-    trials, points = Trials(folder / "trials"), known_points(space, job.search)
+    points = known_points(space, job.search)
     tracking_uri(storage, job.tracking.uri)
-    with Runtime(storage) as runtime, exclusively(folder):
+    with Runtime(storage) as runtime, exclusively(folder) as lease:
         claim(folder, RECORD)
-        setting = settle(job, space, folder, runtime.map, points)
+        setting, trials = settle(job, space, folder, runtime.map, points), Trials(folder / "trials", lease)
         settings, stored = _settings(job, setting), (folder / RECORD).read_record(SearchRecord)
         if stored and trials.all():
             refuse_changes(job, stored.settings, settings)

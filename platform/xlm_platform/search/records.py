@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from xlm_platform.corpus.cache import key_of
+from xlm_platform.lease import Lease
 from xlm_platform.storage import Location
 
 Status = Literal["running", "finished", "stopped", "failed"]
@@ -63,11 +64,14 @@ class Trial:
 @dataclass(frozen=True)
 class Trials:
     root: Location
+    lease: Lease | None = None
 
     def get(self, trial: Trial) -> Trial:
         return (self.root / trial.name / "trial.json").read_record(Trial) or trial
 
     def put(self, trial: Trial) -> Trial:
+        if self.lease:
+            self.lease.check()
         (self.root / trial.name / "trial.json").write_record(trial)
         return trial
 

@@ -60,7 +60,7 @@ def _train_and_score(
     device: torch.device,
 ) -> Trial:
     scoring, steps = setting.scoring, trial.planned_steps or _steps(setting, trial, train)
-    run = _run(setting, trial, steps)
+    run = replace(_run(setting, trial, steps), lease=trials.lease)
     every, plan = run.job.train.valid_every, estimate(run)
     rungs = {rung * every: rung for rung in RUNGS if setting.job.search.asha and rung * every < steps}
     trial = store(replace(trial, planned_steps=steps, parameters=plan.parameters, reason=None))

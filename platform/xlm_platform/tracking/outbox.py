@@ -10,9 +10,9 @@ from typing import Any
 from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.storage import Damaged, Location, without_secrets
-from xlm_platform.tracking.server import Server
+from xlm_platform.tracking.server import Server, may_pass
 
-RETRY_SECONDS = 10.0
+RETRY_SECONDS, _TRIES = 10.0, 60
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Outbox:
                 if (waiting := file.read_record(Waiting)) and waiting.run_id == server.run_id:
                     self.entries += waiting.entries
         self.stored = len(self.entries)  # So many of the first ones are on storage.
-        self.away, self.closed, self.told = False, False, set[str]()
+        self.away, self.closed, self.tries = False, False, 0
+        self.told, self.pruned_for = set[str](), set[int]()
         self.changed = threading.Condition()
         self.thread = threading.Thread(target=self._send_all, daemon=True)
         self.thread.start()
@@ -73,6 +74,7 @@ class Outbox:
                 self._done_with_first()
                 continue
             self._store()
+            self._prune_unsent()
             if closed:
                 return
             with self.changed:
@@ -80,24 +82,34 @@ class Outbox:
                 self.changed.wait_for(lambda: self.closed, RETRY_SECONDS)
 
     def _sent(self, entry: Entry) -> bool:
-        """Or refused: what fails twice while the server answers would hold up the rest for ever."""
-        for _ in range(2):
-            try:
-                getattr(self.server, entry.method)(entry.child, *entry.arguments)
-            except Exception as error:
-                reason = without_secrets(str(error))[:200]
-            else:
-                self.away = False
-                return True
-            if not self.server.answers():
+        """Or given up. A server's own fault gets some minutes, but must not hold up the rest for ever."""
+        try:
+            getattr(self.server, entry.method)(entry.child, *entry.arguments)
+        except Exception as error:
+            reason, answers = without_secrets(str(error))[:200], self.server.answers()
+            self.tries += answers
+            if not answers or (may_pass(error) and self.tries < _TRIES):
                 if not self.away:
-                    note(f"MLflow is away. Until it is back, records wait and no checkpoint is pruned. {reason}")
+                    note(f"MLflow is away. Its records wait until it is back. {reason}")
                 self.away = True
                 return False
-        if entry.method not in self.told:
-            self.told.add(entry.method)
-            note(f"MLflow did not get a record ({entry.method}): {reason}")
+            if entry.method not in self.told:
+                self.told.add(entry.method)
+                note(f"MLflow did not get a record ({entry.method}): {reason}")
+        self.away, self.tries = False, 0
         return True
+
+    def _prune_unsent(self) -> None:
+        """The disk must not fill up meanwhile. What MLflow has never heard of cannot have been registered."""
+        with self.changed:
+            waiting = list(self.entries)[1:]
+        unsent = {entry.arguments[1] for entry in waiting if entry.method == "checkpoint"}
+        if (
+            prunes := [entry.arguments[0] for entry in waiting if entry.method == "prune"]
+        ) and unsent - self.pruned_for:
+            with suppress(OSError, UserError):
+                prunes[-1](lambda step: step not in unsent)
+                self.pruned_for = unsent
 
     def _done_with_first(self) -> None:
         self.stored = max(0, self.stored - 1)

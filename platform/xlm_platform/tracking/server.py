@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from xlm_platform.storage import Location, without_secrets
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_LOGGING_LEVEL": "ERROR"}
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}  # Else four minutes a call.
 
+Prune = Callable[[Callable[[int], bool]], list[int]]  # From whether to spare a step, to the steps that are left.
+
 
 @dataclass(frozen=True)
 class _OpenRun:
@@ -22,6 +24,15 @@ class _OpenRun:
     experiment: str
     parameters: set[str]
     last_steps: dict[str, int]
+
+
+def may_pass(error: Exception) -> bool:
+    """As against a refusal, which would only be repeated."""
+    from mlflow import MlflowException
+
+    return isinstance(error, MlflowException) and (
+        error.get_http_status_code() in (408, 429) or error.get_http_status_code() >= 500
+    )
 
 
 class Server:
@@ -39,7 +50,7 @@ class Server:
             if not (run_id and self._exists()):
                 self.run_id = self.client.create_run(self._experiment(storage, experiment), run_name=name).info.run_id
         except (MlflowException, ImportError) as error:  # A database may lack its driver.
-            if not (run_id and isinstance(error, MlflowException) and error.get_http_status_code() >= 500):
+            if not (run_id and may_pass(error)):
                 raise UserError(without_secrets(f"Cannot use MLflow at {uri}: {error}\nCheck tracking.uri.")) from None
 
     @functools.cached_property
@@ -102,12 +113,19 @@ class Server:
         else:
             self._log_model(f"checkpoint-{step}", step, tags, None)
 
-    def prune(self, _: None, prune: Callable[[Collection[int]], list[int]]) -> None:
-        versions = self.client.search_model_versions(f"run_id = '{self.run_id}'")
+    def prune(self, _: None, prune: Prune) -> None:
+        from mlflow import MlflowException
+
+        try:
+            versions = self.client.search_model_versions(f"run_id = '{self.run_id}'")
+        except MlflowException as error:
+            if error.get_http_status_code() != 404:  # A server may have no registry.
+                raise
+            versions = []
         ids = {one.model_id or one.source.removeprefix("models:/") for one in versions}
         kept = self._models("tags.pruned = 'false'")
         registered = [one for one in [*kept, *(self._models("name = 'model'") if ids else ())] if one.model_id in ids]
-        left = prune({int(one.tags["step"]) for one in registered})
+        left = prune({int(one.tags["step"]) for one in registered}.__contains__)
         for model in (one for one in kept if int(one.tags["step"]) not in left):
             self.client.set_logged_model_tags(model.model_id, {"pruned": "true"})
 

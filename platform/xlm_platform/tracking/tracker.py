@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from xlm_platform.job import BaseJob
 from xlm_platform.storage import SQLITE, Location, without_secrets
 from xlm_platform.tracking.outbox import Entry, Outbox
 from xlm_platform.tracking.pyfunc import save_pyfunc
-from xlm_platform.tracking.server import Server
+from xlm_platform.tracking.server import Prune, Server
 
 
 def tracking_uri(storage: Location, configured: str | None) -> str:
@@ -97,8 +97,8 @@ class Tracker:
         """By reference: a logged model whose `uri` tag says where the checkpoint lies."""
         self._post("checkpoint", location, step)
 
-    def prune(self, prune: Callable[[Collection[int]], list[int]]) -> None:
-        """Calls `prune` with the steps of the registered models, and marks the checkpoints that it did not leave."""
+    def prune(self, prune: Prune) -> None:
+        """Has `prune` spare the registered models, and marks the checkpoints that it did not leave."""
         self._post("prune", prune)
 
     def model(self, step: int, width: int, vocabulary: Kind, export: Callable[[Path], None]) -> None:

@@ -5,7 +5,7 @@ so it exists only once it is complete. Any number of workers can read it.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -150,11 +150,11 @@ class Checkpoints:
         self._remove(step for step in self._steps() if not newest or step > newest.record.step)
         return newest
 
-    def prune(self, step: int, keep: int, spared: Collection[int] = ()) -> list[int]:
+    def prune(self, step: int, keep: int, spared: Callable[[int], bool]) -> list[int]:
         """Up to `step`, keep the last `keep`, the best and the spared. Returns the steps that are left."""
         recent = [checkpoint for checkpoint in self.listed() if checkpoint.record.step <= step][-keep:]
-        kept = {checkpoint.record.step for checkpoint in [*recent, self.best(step)] if checkpoint} | {*spared}
-        self._remove(own for own in self._steps() if own <= step and own not in kept)
+        kept = {checkpoint.record.step for checkpoint in [*recent, self.best(step)] if checkpoint}
+        self._remove(own for own in self._steps() if own <= step and own not in kept and not spared(own))
         return self._steps()
 
     def _remove(self, steps: Iterable[int]) -> None:

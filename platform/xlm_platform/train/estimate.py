@@ -133,4 +133,5 @@ def memory_bytes(run: Run, workers: int, gpu_bytes: int | None) -> int:
         int(rows * train.seq_len * run.plan.highest_target_rate) * config.vocab_size, GPU_LOGITS if gpu else CPU_LOGITS
     )
     saving = 0 if gpu else 12 * config.parameters // workers  # A copy of the weights and moments, once over all.
-    return _PROCESS_BYTES + config.shard_bytes(shards) + saving + activations + 4 * logits
+    validating = (2 if gpu else 4) * config.parameters if shards > 1 else 0  # Each rank then has the whole model.
+    return _PROCESS_BYTES + config.shard_bytes(shards) + saving + max(activations, validating) + 4 * logits

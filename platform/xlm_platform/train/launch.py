@@ -18,6 +18,7 @@ from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.job import Cluster
 from xlm_platform.nodes import live_nodes
 from xlm_platform.runtime import Runtime
+from xlm_platform.storage import patiently
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.events import Event
 from xlm_platform.train.placement import Lookout, placeable
@@ -51,7 +52,7 @@ def on_ray(
     `rows` are those of the smallest batch, and `memory` is what each of so many workers needs.
     """
     most, lost, failures, saved = None, None, 0, -1
-    while left := remaining():
+    while left := patiently(remaining):
         failures = (failures if left[0] == saved else 0) + (lost is not None)
         if failures > cluster.restarts:
             raise RuntimeError(f"Training failed. The same command resumes it. Ray's log is {runtime.log}") from lost
@@ -59,7 +60,7 @@ def on_ray(
         most = most or _most_workers(cluster, rows, runtime, memory)
         workers = most if runtime.embedded else placeable(most, cluster.least or 1, patient=not first)
         if not runtime.embedded:
-            runtime.check_nodes()
+            _check_newcomers(runtime, workers, first)
         try:
             with _Reasons(workers, most.count, runtime.embedded) as reasons:
                 yield from supervised(work, workers, runtime, reasons if can_save else lambda _: False)
@@ -68,6 +69,16 @@ def on_ray(
         except WorkersLost as error:
             lost = error
             note(f"The workers were lost. Ray said: {error}")
+
+
+def _check_newcomers(runtime: Runtime, workers: Workers, first: bool) -> None:
+    """Once a run has begun, an unfit node does not end it: workers that fail there start again."""
+    try:
+        runtime.check_nodes([node for node, resources in live_nodes().items() if workers.room_in([resources])])
+    except (UserError, OSError) as error:
+        if first:
+            raise
+        note(str(error))
 
 
 def _most_workers(cluster: Cluster, rows: int, runtime: Runtime, memory: Callable[[int], int]) -> Workers:

@@ -60,16 +60,16 @@ def train_loop(
 
     `save` takes a step, its scores and the rate so far.
     """
-    meter = Meter(step)
+    meter, leaving, owed = Meter(step), False, False
     for number, batch in enumerate(meter.waiting_for(batches), start):
         lr, rows = plan.lr(number), plan.batch_size(number)
         result = step(batch, lr, dropout_seed(plan.seed, number, rank), rows)
         meter.add(result, batch, rows)
 
-        done, leaving = number + 1, interrupted()
+        done, leaving = number + 1, leaving or interrupted()
         last = done == plan.end
         log, valid, checkpoint = (last or done % n == 0 for n in (every.log, every.valid, every.checkpoint))
-        if not (log or valid or checkpoint or leaving):
+        if not ((owed := owed or checkpoint or leaving) or log or valid):
             continue  # Nothing above waits for the device.
         yield (progress := meter.read(done, lr))
         if (skipped := int(result.skipped_in_a_row)) >= MOST_SKIPPED_IN_A_ROW:
@@ -80,14 +80,15 @@ def train_loop(
                 raise Diverged(done)
             if scores:
                 yield Validated(done, scores)
-        # While steps are being skipped the weights are suspect, and must not push good checkpoints out.
+        # While steps are being skipped the weights are suspect, so a checkpoint waits for a clean step.
         best = not skipped and watch.see(scores)
-        if last or best or watch.spent or ((checkpoint or leaving) and not skipped):
+        if last or best or watch.spent or (owed and not skipped):
+            owed = False
             with meter.timing("saving"):
                 save(done, scores, progress.tokens_per_second_overall)
         if watch.spent and not last:
             yield Notice(f"Stopping early: the validation loss has not improved in {watch.stale} rounds.")
-        if watch.spent or leaving:
+        if watch.spent or (leaving and not owed):
             return
 
 

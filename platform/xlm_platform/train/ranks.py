@@ -1,5 +1,6 @@
 """The Ray Train side of a run: its workers, their devices and their process group."""
 
+import os
 import socket
 import uuid
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import ray
 import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig, get_context
@@ -45,6 +47,7 @@ def fit(work: Work, workers: Workers, scratch: str, supervisor: Any) -> None:
             ray.get(supervisor.put.remote(error))
             raise
 
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # It would end the workers while they save.
     TorchTrainer(
         on_each_rank,
         torch_config=_NoProcessGroup(),
@@ -122,9 +125,11 @@ def _process_group(rank: int, ranks: int, device: torch.device) -> Iterator[None
     if ranks == 1:
         yield
         return
-    address, listener = None, None
+    address, listener, host = None, None, ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(own.address == host for own in addresses):  # Gloo would go by the host's name, often 127.0.1.1.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if rank == 0:
-        host = ray.util.get_node_ip_address()
         server = socket.create_server(
             (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=ranks
         )

@@ -1,7 +1,7 @@
 """A run: a job, the data it trains on and its plan. Decides whether a job may go on from what is stored."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -111,7 +111,7 @@ class Run:
         if self.lease:
             self.lease.check()
 
-    def prune(self, step: int, spared: Collection[int] = ()) -> list[int]:
+    def prune(self, step: int, spared: Callable[[int], bool] = lambda _: False) -> list[int]:
         self.check_lease()
         return self.checkpoints.prune(step, self.job.train.keep_checkpoints, spared)
 

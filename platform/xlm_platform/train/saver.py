@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from datetime import timedelta
 from itertools import chain
 
 from torch import Tensor, distributed
 
 from xlm_models.step import Step
+from xlm_platform.storage import patiently
 from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Record
 from xlm_platform.train.events import Saved, Scores
 from xlm_platform.train.run import Run
@@ -20,7 +22,8 @@ class Saver:
 
     def __init__(self, run: Run, step: Step, watch: Watch, rank: int, thread: ThreadPoolExecutor) -> None:
         self.run, self.step, self.watch, self.rank, self.thread = run, step, watch, rank, thread
-        self.group = distributed.new_group(backend="gloo") if step.share.ranks > 1 else None  # The thread's own.
+        # The thread has a group of its own, so that its messages never cross those of training.
+        self.group = distributed.new_group(timeout=timedelta(hours=1), backend="gloo") if step.share.ranks > 1 else None
         self.writing: list[Future[Saved]] = []
 
     def __call__(self, done: int, scores: Scores, rate: float) -> None:
@@ -44,15 +47,20 @@ class Saver:
 
     def _write(self, record: Record, copies: dict[str, dict[str, Tensor]]) -> Saved:
         run = self.run
-        files = chain(
-            run.corpus.vocabulary.read(run.cache).items() if self.rank == 0 else (),
-            *(tensor_files(prefix, tensors, self.rank) for prefix, tensors in copies.items()),
-        )
-        run.check_lease()
-        hashes = [run.checkpoints.write_files(record.step, files)] * record.shards
+
+        def write_files() -> dict[str, str]:
+            run.check_lease()
+            vocabulary = run.corpus.vocabulary.read(run.cache).items() if self.rank == 0 else ()
+            tensors = (tensor_files(prefix, own, self.rank) for prefix, own in copies.items())
+            return run.checkpoints.write_files(record.step, chain(vocabulary, *tensors))
+
+        def commit() -> None:
+            run.check_lease()
+            run.checkpoints.commit(replace(record, files={name: own[name] for own in hashes for name in own}))
+
+        hashes = [patiently(write_files)] * record.shards
         if self.group:
             distributed.gather_object(hashes[0], hashes if self.rank == 0 else None, group=self.group, group_dst=0)
         if self.rank == 0:
-            run.check_lease()
-            run.checkpoints.commit(replace(record, files={name: own[name] for own in hashes for name in own}))
+            patiently(commit)
         return Saved(record.step, run.checkpoints.folder(record.step).name)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.demo_text import DEMO, write_demo_text
 from xlm_platform.corpus.gather import Found, find, tell_passed_over
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.prepare import prepare_corpus
 from xlm_platform.job import Job, Source, Vocab
+from xlm_platform.lease import is_held
 from xlm_platform.mapping import Map
 from xlm_platform.storage import Location
 from xlm_platform.train.origin import Origin, origin_of
@@ -38,5 +40,7 @@ class Setup:
         return Cache.under(Location.of(self.job.storage))
 
     def corpus(self, run: Map) -> Corpus:
+        if is_held(self.cache.root):
+            raise UserError(f"`xlm clean` is at work in {self.cache.root}. Run the command again when it has ended.")
         vocab = Vocab() if self.origin.final else self.job.vocab
         return prepare_corpus(self.found, self.job.data, vocab, self.cache, run, self.origin.tokenizer)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from xlm_models.batch import Batch
+from xlm_models.hardware import autocast
 from xlm_models.inference import Pretrained
-from xlm_models.sharding import whole
 from xlm_models.step import Step, as_tensor
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.stream.batches import Stream
@@ -49,7 +49,7 @@ def work(
         validation, save = Validation(stream, settings.valid_tokens), Saver(run, step, watch, rank, writing)
 
         def validate() -> Scores:
-            return validation(whole(step.model), step.micro_batch, step.precision)
+            return validation(step.whole_model(), step.micro_batch, step.precision)
 
         every = Intervals(settings.log_every, settings.valid_every, settings.checkpoint_every)
         events = train_loop(step, batches, run.plan, every, validate, save, watch, start, rank, interrupted)
@@ -66,9 +66,10 @@ def _with_measures(
     every = run.job.evaluate.every or 1
 
     def measured(done: int) -> Iterator[Measured]:
-        model = whole(step.model)
+        model = step.whole_model()
         if rank == 0:
-            with torch.compiler.set_stance("force_eager"):
+            precision = step.precision if model is not step.model else "fp32"
+            with torch.compiler.set_stance("force_eager"), autocast(model.device, precision):
                 measures = quick(Pretrained(model, run.corpus.vocabulary.tokenizer(run.cache)))
             model.train()
             yield Measured(done, measures)
