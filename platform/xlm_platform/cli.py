@@ -14,18 +14,31 @@ from xlm_models.errors import UserError
 from xlm_platform import api, cluster_commands, score_tables, tables
 from xlm_platform.console import note
 from xlm_platform.corpus.formats import read_lines
-from xlm_platform.options import Folder, JobFile, Json, Lang, Model, Overrides, Overwrite, Storage, print_result
+from xlm_platform.options import (
+    Folder,
+    JobFile,
+    Json,
+    Lang,
+    Model,
+    Overrides,
+    Overwrite,
+    Storage,
+    example,
+    print_result,
+)
 from xlm_platform.storage import Location
 
 app = typer.Typer(
     help="Pretrain multilingual encoders from raw text.",
+    epilog="Start with `xlm demo`, or with `xlm init` beside a folder of text named corpus.",
+    context_settings={"max_content_width": 120},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
 
-@app.command()
+@app.command(epilog=example("xlm demo recipe=xlm-r"))
 def demo(
     overrides: Overrides = None,
     folder: Annotated[Path, typer.Option(help="Where the text, the job file and the run go.")] = Path("xlm-demo"),
@@ -48,49 +61,49 @@ def _program() -> str:
     return "xlm" if shutil.which("xlm") else shlex.quote(str(Path(sys.executable).with_name("xlm")))
 
 
-@app.command()
+@app.command(epilog=example("xlm init study-alpha -o alpha.yaml"))
 def init(
     template: Annotated[str, typer.Argument(help="Such as starter, xlm-r-base or xlm-15.")] = "starter",
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("job.yaml"),
 ) -> None:
-    """Write a commented job file."""
+    """Write a commented job file, and a JSON Schema for editors."""
     print(api.init(template, output))
 
 
-@app.command()
+@app.command(epilog=example("xlm prepare job.yaml vocab.size=16000"))
 def prepare(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Read the text, learn the vocabulary and encode."""
     print_result(api.prepare(job, overrides or ()), as_json, tables.show_prepared)
 
 
-@app.command()
+@app.command(epilog=example("xlm plan job.yaml data.alpha=0.7"))
 def plan(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Show what the run will train on, and what it will cost."""
     print_result(api.plan(job, overrides or ()), as_json, tables.show_estimate)
 
 
-@app.command()
+@app.command(epilog=example("xlm train job.yaml name=try train.steps=50"))
 def train(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Prepare if needed, then train or resume."""
     print_result(api.train(job, overrides or ()), as_json, tables.show_trained)
 
 
-@app.command()
+@app.command(epilog=example("xlm tune job.yaml 'search.space={data.alpha: [0.3, 0.7]}'"))
 def tune(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Search the job's search.space, or resume, and report what to train."""
+    """Search the job's search.space, and report what to train."""
     print_result(api.tune(job, overrides or ()), as_json, score_tables.show_searched)
 
 
-@app.command()
+@app.command(epilog=example("xlm finetune task.yaml model.from=runs/my-encoder"))
 def finetune(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Train a model on a task, and score each language."""
     print_result(api.finetune(job, overrides or ()), as_json, score_tables.show_finetuned)
 
 
-@app.command()
+@app.command(epilog=example("xlm evaluate runs/my-encoder retrieval tatoeba --layer 8"))
 def evaluate(
     model: Model,
-    measure: Annotated[str, typer.Argument(metavar="retrieval|probe|loss")],
+    measure: Annotated[str, typer.Argument(metavar="MEASURE", help="retrieval, probe or loss.")],
     data: Annotated[str, typer.Argument(metavar="DIR", help="Aligned files, a task's files, or plain text.")],
     layer: Annotated[int | None, typer.Option(help="Use the output of this block. Default: two thirds up.")] = None,
     languages: Annotated[str, typer.Option(help="Only these, as in deu,swh.")] = "",
@@ -99,28 +112,28 @@ def evaluate(
     baseline: Annotated[list[str] | None, typer.Option(help="Another model for the table, of any kind.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Score a model with no fine-tuning: sentence retrieval, a linear probe, or its loss on text."""
+    """Score retrieval, a probe or the loss, with no fine-tuning."""
     result = api.evaluate(
         model, measure, data, layer, languages.replace(",", " ").split(), lang, max_examples, baseline or ()
     )
     print_result(result, as_json, score_tables.show_evaluation)
 
 
-@app.command()
+@app.command(epilog=example("xlm adapt job.yaml small-model vocab.trim=true"))
 def adapt(
     job: JobFile, folder: Folder, overrides: Overrides = None, overwrite: Overwrite = False, as_json: Json = False
 ) -> None:
-    """Export model.from with a trimmed or extended vocabulary, untrained."""
+    """Export model.from with a trimmed or extended vocabulary."""
     print_result(api.adapt(job, folder, overrides or (), overwrite), as_json, score_tables.show_adapted)
 
 
-@app.command()
+@app.command(epilog=example("xlm export runs/my-encoder encoder"))
 def export(model: Model, folder: Folder, overwrite: Overwrite = False) -> None:
     """Write a folder that transformers loads."""
     print(api.export(model, folder, overwrite))
 
 
-@app.command()
+@app.command(epilog=example("xlm fill-mask runs/my-encoder 'Habari ya <mask>.'"))
 def fill_mask(
     model: Model,
     text: Annotated[str, typer.Argument(help="Text with one <mask> or more.")],
@@ -132,7 +145,7 @@ def fill_mask(
     print_result(api.load_model(model).fill_mask(text, top, lang), as_json, tables.show_candidates)
 
 
-@app.command()
+@app.command(epilog=example("xlm generate runs/my-clm 'Hapo zamani' --lang sw"))
 def generate(
     model: Model,
     text: Annotated[str, typer.Argument(help="The beginning. Default: none.")] = "",
@@ -149,7 +162,7 @@ def generate(
     print_result({"text": continued}, as_json, lambda result: print(result["text"]))
 
 
-@app.command()
+@app.command(epilog=example("xlm embed runs/my-encoder --file sentences.txt -o vectors.npy"))
 def embed(
     model: Model,
     texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...")] = None,
@@ -178,7 +191,7 @@ def embed(
         print_result(vectors.tolist(), as_json, lambda rows: np.savetxt(sys.stdout, rows, fmt="%.6g"))
 
 
-@app.command()
+@app.command(epilog=example("xlm ui job.yaml"))
 def ui(
     target: Storage = "runs",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
@@ -194,7 +207,7 @@ def ui(
     api.ui(target, port, ready)
 
 
-@app.command()
+@app.command(epilog=example("xlm clean runs --delete"))
 def clean(
     target: Storage = "runs",
     delete: Annotated[
@@ -214,7 +227,7 @@ def main() -> None:
         if signal.getsignal(name) != signal.SIG_IGN:
             signal.signal(name, signal.default_int_handler)
     try:
-        app()
+        app(prog_name="xlm")
     except (UserError, OSError) as error:  # The system's own message names the file and the cause.
         note(f"Error: {error}")
         sys.exit(2)

@@ -10,7 +10,7 @@ import typer
 
 from xlm_platform import api, tables
 from xlm_platform.console import note
-from xlm_platform.options import JobFile, Json, Overrides, print_result
+from xlm_platform.options import JobFile, Json, Overrides, example, print_result
 from xlm_platform.submit import RayJob
 
 app = typer.Typer()
@@ -29,16 +29,16 @@ def _show(job: RayJob) -> None:
     print(job.job_id, job.status)
 
 
-@app.command()
+@app.command(epilog=example("xlm submit --address http://127.0.0.1:8265 train job.yaml storage=s3://bucket/xlm"))
 def submit(
-    command: Annotated[str, typer.Argument(metavar="prepare|train|tune|finetune")],
+    command: Annotated[str, typer.Argument(metavar="COMMAND", help="prepare, train, tune or finetune.")],
     job: JobFile,
     overrides: Overrides = None,
     address: Address = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not follow its log.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Run a command on a cluster, as a Ray job, and exit with its status."""
+    """Run a command as a Ray job, and exit with its status."""
     sent = api.submit(command, job, overrides or (), address)
     if not detach:
         note(f"Submitted {sent.job_id}. Ctrl-C leaves it running, and `xlm jobs stop {sent.job_id}` ends it.")
@@ -47,7 +47,7 @@ def submit(
     raise typer.Exit(sent.exit_code or 0)
 
 
-@jobs.command("list")
+@jobs.command("list", epilog=example("xlm jobs list --json"))
 def list_jobs(address: Address = None, as_json: Json = False) -> None:
     """Show each job, the oldest first."""
     titles = ["job_id", "status", "command", "name", "started"]
@@ -58,7 +58,7 @@ def list_jobs(address: Address = None, as_json: Json = False) -> None:
     )
 
 
-@jobs.command()
+@jobs.command(epilog=example("xlm jobs logs xlm-train-1a2b3c4d --follow"))
 def logs(
     job_id: JobId,
     address: Address = None,
@@ -72,20 +72,20 @@ def logs(
     sys.stdout.write(api.jobs(address).logs(job_id))
 
 
-@jobs.command()
+@jobs.command(epilog=example("xlm jobs stop xlm-train-1a2b3c4d"))
 def stop(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
     """Stop a job. Pretraining saves first. Submitting any job again resumes it."""
     print_result(api.jobs(address).stop(job_id), as_json, _show)
 
 
-@app.command()
+@app.command(epilog=example("xlm cluster --nodes 2"))
 def cluster(
     nodes: Annotated[int, typer.Option(min=1, max=16, help="Beside the head. They share this machine's cores.")] = 2,
     folder: Annotated[Path, typer.Option(help="For Ray's token and MLflow's data.")] = Path("xlm-cluster"),
     port: Port = 8265,
     mlflow_port: Port = 5000,
 ) -> None:
-    """Run a cluster of several nodes and an MLflow server on this machine, until Ctrl-C."""
+    """Run several nodes and an MLflow server on this machine."""
     from xlm_platform.local_cluster import local_cluster
 
     with local_cluster(folder, nodes, port, mlflow_port) as running:

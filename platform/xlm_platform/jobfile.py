@@ -1,8 +1,8 @@
 """Read a job file and its overrides, and put what is wrong with them into plain words."""
 
 import difflib
+import json
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from xlm_models.errors import UserError
+from xlm_platform.editor_schema import editor_schema
 from xlm_platform.job import BaseJob, Bitext, Files, Job, Source
 from xlm_platform.schema import Section
 from xlm_platform.storage import SQLITE, absolute
@@ -22,25 +23,10 @@ Checked = TypeVar("Checked", bound=BaseJob)
 
 _HERE = Path(__file__).parent
 TEMPLATES = _HERE / "jobs" if (_HERE / "jobs").is_dir() else _HERE.parents[1] / "jobs"  # In a wheel, or a checkout.
-_PATHS: tuple[str, ...] = (
-    "data.text",
-    "data.valid",
-    "data.parallel",
-    "vocab.codes",
-    "vocab.from",
-    "model.from",
-    "tracking.uri",
-)
-_PATHS += (
-    "evaluate.retrieval",
-    "evaluate.probe",
-    "model.baselines",
-    "task.data",
-    "task.train",
-    "task.dev",
-    "task.test",
-    "search.task",
-    "search.space",
+_PATHS = (
+    *("data.text", "data.valid", "data.parallel", "vocab.codes", "vocab.from", "model.from", "model.baselines"),
+    *("task.data", "task.train", "task.dev", "task.test", "evaluate.retrieval", "evaluate.probe"),
+    *("search.task", "search.space", "tracking.uri"),
 )
 
 
@@ -60,7 +46,11 @@ def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str]
 
 
 def load_either(path: str | Path) -> BaseJob:
-    return load(FinetuneJob, path) if "task" in _read(Path(path)) else load(Job, path)
+    return load(_kind_of(Path(path)), path)
+
+
+def _kind_of(path: Path) -> type[BaseJob]:
+    return FinetuneJob if "task" in _read(path) else Job
 
 
 def load(
@@ -149,7 +139,10 @@ def write_template(template: str, target: Path) -> None:
         raise UserError(f"There is no template {template!r}. Choose from: {', '.join(names)}.")
     if target.exists():
         raise UserError(f"{target} exists already. Move it, or name another file with --output.")
-    shutil.copyfile(TEMPLATES / f"{template}.yaml", target)
+    kind = _kind_of(source := TEMPLATES / f"{template}.yaml")
+    schema = target.with_name(f".xlm-{'finetune' if kind is FinetuneJob else 'job'}.schema.json")
+    target.write_bytes(f"# yaml-language-server: $schema=./{schema.name}\n".encode() + source.read_bytes())
+    schema.write_text(json.dumps(editor_schema(kind), indent=1))
 
 
 def _read(path: Path) -> dict[str, Any]:

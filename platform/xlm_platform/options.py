@@ -20,6 +20,10 @@ Storage = Annotated[str, typer.Argument(metavar="[JOB|STORAGE]", help="A job fil
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+def example(command: str) -> str:
+    return f"\b\nExample: {command}"  # The mark keeps it on one line.
+
+
 def print_result(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
     if as_json:
         print(json.dumps(result, default=dataclasses.asdict, allow_nan=False))

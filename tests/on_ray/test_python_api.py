@@ -1,5 +1,7 @@
 """The Python functions, on a real Ray and a real MLflow."""
 
+import re
+import shutil
 import subprocess
 import sys
 
@@ -10,12 +12,14 @@ import transformers
 from mlflow import MlflowClient
 from pyarrow import fs
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
 from tests.corpus.helpers import prepared
+from tests.docs import ROOT, commands
 from tests.evaluate.helpers import topic_task
 from tests.stream.helpers import same
-from tests.train.helpers import final_weights, launch, losses
-from xlm_platform import api, nodes
+from tests.train.helpers import final_weights, finished, launch, losses
+from xlm_platform import api, cli, nodes
 from xlm_platform.storage import Location
 from xlm_platform.stream import datasource
 from xlm_platform.train import placement
@@ -188,3 +192,27 @@ def test_a_node_with_other_storage_or_versions_is_refused(tmp_path, monkeypatch)
     monkeypatch.setattr(nodes, "version", lambda name: "0.1")
     with pytest.raises(api.UserError, match=r"other versions .* torch [\d.]+, not 0\.1"):
         nodes.check_nodes(nodes.live_nodes(), Location.of(tmp_path))
+
+
+def test_the_commands_in_the_docs_run(small_job, xlm_job, django_corpus, django_bitext, tmp_path, monkeypatch):
+    """On a tiny model, with a small stand-in for each file and each published model that they name."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("corpus", "my-text"):
+        (tmp_path / name).mkdir()
+        for code, source in [("en", "en"), ("sw", "sw"), ("yo", "ru")]:
+            shutil.copy(django_corpus / f"{source}.txt", tmp_path / name / f"{code}.txt")
+    shutil.copytree(django_bitext, "tatoeba", ignore=shutil.ignore_patterns("*-ru.*"))
+    topic_task(tmp_path / "sib200")
+    (tmp_path / "sentences.txt").write_text("Habari\nHello\n")
+    finished(xlm_job("my-clm", "storage=runs", "train.objectives={clm: 1}"))
+    tiny = [
+        "model={layers: 8, width: 16, heads: 2}",
+        "vocab.size=600",
+        "train={steps: 3, batch_size: 2, valid_tokens: 64}",
+    ]
+    pages = [ROOT / "README.md", ROOT / "docs" / "evaluation.md", ROOT / "docs" / "models.md"]
+    for arguments in (one for page in pages for one in commands(page) if one[0] != "ui"):
+        own = ["runs/my-encoder" if re.match("FacebookAI|google-bert", word) else word for word in arguments]
+        small = tiny if own[0] in ("plan", "train") else ["--max-examples", "20"] if own[0] == "evaluate" else []
+        result = CliRunner().invoke(cli.app, [*own, *small], catch_exceptions=False)
+        assert (result.exit_code, bool(result.stdout)) == (0, True), arguments
