@@ -130,7 +130,7 @@ class Step:
     def _sum(self, value: Tensor) -> Tensor:
         if self.ranks > 1:
             self.exchanging.start()
-            distributed.all_reduce(value)
+            sum_over_ranks(value)
             self.exchanging.stop()
         return value
 

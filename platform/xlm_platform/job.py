@@ -28,7 +28,7 @@ from xlm_platform.schema import (
     listed,
 )
 from xlm_platform.search_section import Search
-from xlm_platform.storage import scrubbed
+from xlm_platform.storage import Location, scrubbed
 
 # Where a recipe departs from the defaults below, which are XLM-R's.
 RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -265,6 +265,10 @@ class BaseJob(Section):
             raise ValueError("is taken by the storage's own files; choose another")
         return name
 
+    @property
+    def folder(self) -> Location:
+        return Location.of(self.storage) / self.name
+
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key, with no password, since this is what gets stored."""
         flat: dict[str, Any] = {}
@@ -324,6 +328,8 @@ class Job(BaseJob):
             raise ValueError("vocab.codes makes a BPE vocabulary of its own size; leave out vocab.kind and vocab.size")
         if self.model.parameters and (self.model.width or self.model.heads or self.model.origin):
             raise ValueError("model.parameters decides the width; leave out model.width, model.heads and model.from")
+        if self.model.init and self.model.origin:
+            raise ValueError("model.init makes new weights, and model.from brings its own; leave one out")
         if self.search.score in ("retrieval", "probe") and not getattr(self.evaluate, self.search.score):
             raise ValueError(f"search.score={self.search.score} needs its data in evaluate.{self.search.score}")
         if (self.vocab.extend or self.vocab.trim) and not (self.model.origin or self.vocab.origin):

@@ -39,7 +39,7 @@ Axis = Annotated[Annotated[list[Any], NOT_EMPTY, Tag("[list]")] | Annotated[Rang
 
 class Search(Section):
     space: dict[Text, Axis] = Field(default={})
-    method: Literal["grid", "random", "optuna"] | None = None  # Default: a grid, unless there is a range.
+    method: Literal["grid", "random", "optuna"] | None = None  # Default: a grid, if the budget covers one.
     trials: Annotated[Count, Field(le=10_000)] | None = None  # Points, each of which gets all the seeds.
     seconds: Positive | None = None
     seeds: Annotated[Count, Field(le=100)] = 1

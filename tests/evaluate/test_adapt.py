@@ -93,3 +93,11 @@ def test_what_cannot_be_adapted_is_explained(small_job, pretrained, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             adapted(small_job, pretrained(recipe), tmp_path, "data.languages=[ka]", f"vocab.extend={extend}")
+
+
+def test_a_branch_takes_another_attention_window_and_no_initialisation(small_job):
+    parent = finished(small_job("narrow-window", "recipe=modern"))[0].folder
+    config = launch(small_job("wide-window", f"model.from={parent}", "model.local_attention=16"))[0].config
+    assert (config.local_layers, config.local_window) == ((0,), 16)
+    with pytest.raises(UserError, match="brings its own"):
+        small_job("anew", f"model.from={parent}", "model.init=unigram")

@@ -21,6 +21,7 @@ from xlm_models.tokenizers.unigram import UnigramTokenizer
 from xlm_platform import api
 from xlm_platform.evaluate import losses
 from xlm_platform.evaluate.spans import Span, choose_spans
+from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.train.events import Measured
 from xlm_platform.train.pretrained import load_any
 
@@ -178,3 +179,7 @@ def test_measures_during_pretraining_change_nothing_and_match_the_checkpoint(sma
     assert run.checkpoints.listed()[-1].record.files == plain.checkpoints.listed()[-1].record.files
     with pytest.raises(UserError, match="does not exist"):
         launch(small_job("mistaken", "evaluate.retrieval=nowhere"))
+
+
+def test_text_to_score_is_found_under_any_code_for_its_language(django_corpus):
+    assert load_texts(str(django_corpus), ["swh_Latn"]).keys() == {"sw"}

@@ -185,7 +185,7 @@ def test_a_killed_search_resumes_with_no_finished_trial_run_again(shell):
     before = [trial for trial in trials.all() if trial.status != "running"]
     assert before
 
-    result = json.loads(shell.run(*command, "search.seeds=2", "search.trials=3", "--json")[0])
+    result = json.loads(shell.run(*command, "search.seeds=2", "search.trials=3", "search.method=grid", "--json")[0])
     assert [trial["status"] for trial in result["trials"][:6]] == ["finished"] * 2 + ["failed"] * 2 + ["finished"] * 2
     assert [trials.get(trial) for trial in before] == before
     assert result["best"]["params"] == {"train.lr": 3e-3}

@@ -45,10 +45,8 @@ def encode_shard(
     if paired:
         buckets = in_buckets(tokens, vocabulary.ids)
         rows, side = {bucket: len(own) for bucket, own in buckets.items()}, _line_numbers(tokens, vocabulary.ids) % 2
-        sides, stored = (
-            [tokens[side == 0], tokens[side == 1]],
-            np.concatenate([tokens[:0], *map(np.ravel, buckets.values())]),
-        )
+        sides = [tokens[side == 0], tokens[side == 1]]
+        stored = np.concatenate([tokens[:0], *map(np.ravel, buckets.values())])
     else:
         sides, stored = [tokens], tokens
     return cache.put(

@@ -1,6 +1,7 @@
 """From a job's data settings to the ingested text of each language and each pair."""
 
 import difflib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from xlm_platform.mapping import Map, Work, fill
 
 MAX_VALID_LINES = 10**7  # Their hashes go to every task.
 Key = tuple[str, ...]  # A language, or a pair's two in sorted order.
+Merged = dict[Key, tuple[Text, int]]  # With the number of empty records.
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,28 @@ def find(data: Data, storage: str) -> Found:
 
 def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gathered]:
     """Languages in the order of their codes, then pairs."""
-    files = found.files
+    read = _ingest_all(found.files, cache, run)
+    ends = list(itertools.accumulate(map(len, (found.text, found.valid, found.parallel)), initial=0))
+    text, valid, parallel = (_merge(read[start:end], data) for start, end in itertools.pairwise(ends))
+    _check(found, data, {data.alias(code) for _, own in read for code in own.texts if code}, text, valid, parallel)
+    if data.max_languages and len(text) > data.max_languages:
+        kept = _spread_over_sizes(sorted(text, key=lambda key: -text[key][0].size))[: data.max_languages]
+        text = {key: own for key, own in text.items() if key in kept}
+        parallel = {key: own for key, own in parallel.items() if all((code,) in kept for code in key)}
+
+    gathered = {}
+    for key, (own, empty) in text.items():
+        cap = data.max_bytes.get(key[0]) if isinstance(data.max_bytes, dict) else data.max_bytes
+        gathered[key] = Gathered(key[0], own, empty, min(1.0, (cap or own.size) / own.size), valid.get(key, [None])[0])
+    partners, written = Counter(code for key in parallel for code in key), {file.languages for file in found.parallel}
+    for key, (own, empty) in parallel.items():
+        # Pairs that share their English then hold out the same sentences, and lose no more of them to each other.
+        order = SIDES[partners[key[1]] > partners[key[0]]]
+        gathered[key] = Gathered("-".join(key if key in written else key[::-1]), own, empty, order=order)
+    return gathered
+
+
+def _ingest_all(files: list[RawFile], cache: Cache, run: Map) -> list[tuple[RawFile, Ingested]]:
     known = dict(enumerate(cache.at_once(lambda file: already_ingested(cache, file), files)))
     rounds: dict[int, list[int]] = defaultdict(list)
 
@@ -86,11 +109,11 @@ def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gather
 
     work = Work("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
     read = fill(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
-    results = iter(read.values())
-    text, valid, parallel = (
-        _merge(zip(own, results, strict=False), data) for own in (found.text, found.valid, found.parallel)
-    )
-    in_tables = {data.alias(code) for ingested in read.values() for code in ingested.texts if code}
+    return list(zip(files, read.values(), strict=True))
+
+
+def _check(found: Found, data: Data, in_tables: set[str], text: Merged, valid: Merged, parallel: Merged) -> None:
+    """Refuses what shows only once the files are read."""
     present = {code for key in [*text, *parallel] for code in key}
     _check_settings(data, in_tables | found.codes)
     if not text and not data.languages:
@@ -114,22 +137,6 @@ def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gather
     if sum(own.lines for own, _ in valid.values()) > MAX_VALID_LINES:
         raise UserError(f"data.valid has over {MAX_VALID_LINES:,} lines. A few thousand for each language are plenty.")
 
-    if data.max_languages and len(text) > data.max_languages:
-        kept = _spread_over_sizes(sorted(text, key=lambda key: -text[key][0].size))[: data.max_languages]
-        text = {key: own for key, own in text.items() if key in kept}
-        parallel = {key: own for key, own in parallel.items() if all((code,) in kept for code in key)}
-
-    gathered = {}
-    for key, (own, empty) in text.items():
-        cap = data.max_bytes.get(key[0]) if isinstance(data.max_bytes, dict) else data.max_bytes
-        gathered[key] = Gathered(key[0], own, empty, min(1.0, (cap or own.size) / own.size), valid.get(key, [None])[0])
-    partners, written = Counter(code for key in parallel for code in key), {file.languages for file in found.parallel}
-    for key, (own, empty) in parallel.items():
-        # Pairs that share their English then hold out the same sentences, and lose no more of them to each other.
-        order = SIDES[partners[key[1]] > partners[key[0]]]
-        gathered[key] = Gathered("-".join(key if key in written else key[::-1]), own, empty, order=order)
-    return gathered
-
 
 def tell_passed_over(names: Sequence[str]) -> None:
     if names:
@@ -137,7 +144,7 @@ def tell_passed_over(names: Sequence[str]) -> None:
         note(f"Not read, since they are no training text by their names: {', '.join(names[:5])}{more}")
 
 
-def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> dict[Key, tuple[Text, int]]:
+def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> Merged:
     """In an order that depends on content alone. A file beside its own archive counts once."""
     by_digest: dict[Key, dict[str, tuple[Text, int]]] = defaultdict(dict)
     origin = {}

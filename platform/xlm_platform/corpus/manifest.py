@@ -99,7 +99,7 @@ class Corpus:
     languages: dict[str, Language]
     pairs: dict[str, Pair]
     counts_path: str  # Of all training text.
-    text_paths: list[str] = field(default_factory=list)  # The text shards that it was made from.
+    text_paths: list[str] = field(default_factory=list)  # What it was made from, which `xlm clean` then keeps.
 
     @property
     def codes(self) -> list[str]:

@@ -65,11 +65,9 @@ def sample_shard(
 ) -> list[Sample]:
     """One sample for each side."""
     training, rest = split_shard(cache, shard, barred, keep)
-    lines, rng, samples = (
-        training["text"].to_pylist() + rest["text"].to_pylist(),
-        np.random.default_rng(int(shard.digest, 16)),
-        [],
-    )
+    lines = training["text"].to_pylist() + rest["text"].to_pylist()
+    rng = np.random.default_rng(int(shard.digest, 16))
+    samples = []
     for side, rate in enumerate(rates):
         own = [line.split("\t")[side] for line in lines] if len(rates) > 1 else lines
         chosen = np.repeat(np.arange(len(training)), (rate + rng.random(len(training))).astype(int))

@@ -90,9 +90,12 @@ class ForeignModel(Model):
         labels = batch.labels[batch.labels != IGNORED]
         return nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
 
-    def for_task(self, task: Task, seed: int) -> TaskModel:
+    def for_task(self, task: Task, seed: int, dropout: float | None = None) -> TaskModel:
         """With a linear layer on the first token's state, or on each word's."""
-        config = replace(self.config, task=task)
+        config = replace(self.config, task=task, dropout=self.config.dropout if dropout is None else dropout)
+        for module in self.encoder.modules() if dropout is not None else ():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = config.dropout
         with torch.device("meta"):
             model = TaskModel(config)
         model.encoder, model.head = self.encoder, new_head(config, task, seed)
@@ -120,6 +123,6 @@ def load_foreign(name: str) -> Pretrained:
     shape, width = theirs.config, theirs.config.hidden_size
     max_len = min(shape.max_position_embeddings, tokenizer.theirs.model_max_length)
     config = EncoderConfig(
-        tokenizer.size, shape.num_hidden_layers, width, shape.num_attention_heads, 4 * width, max_len, layout="xlm"
+        tokenizer.size, shape.num_hidden_layers, width, shape.num_attention_heads, 4 * width, max_len
     )
     return Pretrained(ForeignModel(theirs, config, tokenizer.ids), tokenizer)

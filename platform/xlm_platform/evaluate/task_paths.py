@@ -44,7 +44,9 @@ def find_task_files(settings: TaskData) -> list[Found]:
         one.language: one.part for one in sorted(files, key=lambda one: (one.split != "train", one.part), reverse=True)
     }
     files = [
-        replace(one, part="") if one.part == main[one.language] != "mismatched" or one.split == "train" else one
+        replace(one, part="")
+        if one.split == "train" or (one.part == main[one.language] and one.part != "mismatched")
+        else one
         for one in files
     ]
     return sorted(files, key=lambda one: SPLITS.index(one.split))

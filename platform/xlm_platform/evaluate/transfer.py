@@ -64,10 +64,8 @@ def probe(model: Pretrained, dataset: Dataset, layer: int) -> Results:
     train, dev = dataset.train[source], dataset.dev[source]
     if len({example.labels for example in train}) < 2:
         raise UserError(f"The {len(train)} training examples all have one label. Take more of them.")
-    scaler, labels = (
-        StandardScaler(),
-        np.array([one.labels[0] for one in train], float if task.kind == "regression" else str),
-    )
+    scaler = StandardScaler()
+    labels = np.array([one.labels[0] for one in train], float if task.kind == "regression" else str)
     inputs, dev_inputs = scaler.fit_transform(features(train, source)), features(dev, source)
     with warnings.catch_warnings(action="ignore"):
         candidates = [

@@ -10,14 +10,13 @@ from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
 from xlm_platform.finetune.results import Outcome, Started, Table, Trial, table_of, trials_of
-from xlm_platform.lease import Lease, exclusively
-from xlm_platform.runtime import Runtime
-from xlm_platform.storage import Location
+from xlm_platform.lease import Lease
 from xlm_platform.task_job import FinetuneJob
-from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name, tracking_uri
+from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
-from xlm_platform.train.run import claim, refuse_changes, run_folder
+from xlm_platform.train.run import refuse_changes
 from xlm_platform.train.stored_model import BEST, Best
+from xlm_platform.workplace import at_work
 
 _RECORD, _OUTCOME = "finetune.json", "outcome.json"
 _FREE = (
@@ -49,13 +48,10 @@ class Finetuned(Table):
 
 
 def finetune(job: FinetuneJob) -> Finetuned:
-    storage, folder = Location.of(job.storage), run_folder(job)
-    tracking_uri(storage, job.tracking.uri)
-    dataset = load_dataset(job.task)
+    folder, dataset = job.folder, load_dataset(job.task)
     trials = trials_of(job, dataset)
     settings = _fixed_settings(job, dataset, trials[0])
-    with Runtime(storage) as runtime, exclusively(folder) as lease:
-        claim(folder, _RECORD)
+    with at_work(job, _RECORD) as (runtime, lease):
         done = {own.base_name: found for own in folder.children() if (found := (own / _OUTCOME).read_record(Outcome))}
         if stored := (folder / _RECORD).read_record(FinetuneRecord) if done else None:
             refuse_changes(job, stored.settings, settings)
@@ -89,7 +85,7 @@ def _fixed_settings(job: FinetuneJob, dataset: Dataset, first: Trial) -> dict[st
 
 
 def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], tracker: Tracker) -> Finetuned:
-    folder, metric = run_folder(job), dataset.metric
+    folder, metric = job.folder, dataset.metric
     by_model = {one.trial.model: [own for own in outcomes if own.trial.model == one.trial.model] for one in outcomes}
     (folder / BEST).write_record(Best(max(by_model[job.model.origin], key=lambda outcome: outcome.dev).trial.name))
     tables = {model: table_of(own, dataset) for model, own in by_model.items()}

@@ -27,11 +27,9 @@ def task_rows(
     examples: Sequence[Example], code: str, task: Task, tokenizer: Tokenizer, config: EncoderConfig, seq_len: int
 ) -> list[Row]:
     language = config.language_row(embedded_as(code, config.languages)) if config.languages else None
-    ids, room, index_of = (
-        tokenizer.ids,
-        min(seq_len, config.max_len) - 2,
-        {name: i for i, name in enumerate(task.labels)},
-    )
+    ids = tokenizer.ids
+    room = min(seq_len, config.max_len) - 2
+    index_of = {name: i for i, name in enumerate(task.labels)}
     every = [text for example in examples for text in example.texts]
     encode = (
         tokenizer.encode_words if task.kind == "tagging" else lambda some: [row[1:-1] for row in tokenizer.encode(some)]

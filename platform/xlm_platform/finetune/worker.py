@@ -25,7 +25,6 @@ from xlm_platform.finetune.results import Outcome, Started, Trial
 from xlm_platform.finetune.rows import Row, batch_of, shuffled, task_rows
 from xlm_platform.lease import Lease
 from xlm_platform.schedule import Schedule
-from xlm_platform.storage import Location
 from xlm_platform.stream.plan import lanes_of
 from xlm_platform.task_job import FinetuneJob, TaskTrain
 from xlm_platform.train.checkpoint import MODEL, Checkpoints, Record
@@ -145,7 +144,7 @@ def _fine_tune(
             lease.check()
         with used.whole():
             files = itertools.chain(tokenizer.files.items(), tensor_files(MODEL, model.state_dict()))
-            Checkpoints.of(Location.of(job.storage) / job.name / trial.name).replace_with(chosen, files)
+            Checkpoints.of(job.folder / trial.name).replace_with(chosen, files)
     collapsed = {code: label for code, both in tested.items() if (label := only_answer(*both))}
     results = {code: measure(task, *both) for code, both in tested.items()}
     yield Outcome(trial, chosen.step, -(chosen.valid_loss or 0.0), results, collapsed, chosen.tokens_per_second)
@@ -164,7 +163,7 @@ def _new_model(job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.d
     if loaded.model.config.causal:
         raise UserError(f"{trial.model} was trained with CLM alone, so its first token sees nothing. Use one with MLM.")
     if isinstance(loaded.model, ForeignModel):
-        return loaded.model.for_task(dataset.task, trial.seed).to(device), loaded.tokenizer
+        return loaded.model.for_task(dataset.task, trial.seed, job.model.dropout).to(device), loaded.tokenizer
     return TaskModel.on(loaded.model, dataset.task, trial.seed, job.model.dropout).to(device), loaded.tokenizer
 
 

@@ -8,7 +8,6 @@ from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.job import Job
-from xlm_platform.lease import exclusively
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.plots import label
 from xlm_platform.search.proposals import Proposals, known_points
@@ -17,9 +16,9 @@ from xlm_platform.search.records import Scoring, Trial, Trials
 from xlm_platform.search.report import PAGE, WINNER, report_files
 from xlm_platform.search.setting import Setting, settle
 from xlm_platform.search.space import Space, settings_at
-from xlm_platform.storage import Location
-from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name, tracking_uri
-from xlm_platform.train.run import claim, fixed_settings, refuse_changes, run_folder
+from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
+from xlm_platform.train.run import fixed_settings, refuse_changes
+from xlm_platform.workplace import at_work
 
 RECORD = "search.json"
 _FIXED = (
@@ -54,11 +53,9 @@ class Searched:
 
 def tune(job: Job) -> Searched:
     """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
-    storage, folder, space = Location.of(job.storage), run_folder(job), Space.of(job)
+    folder, space = job.folder, Space.of(job)
     points = known_points(space, job.search)
-    tracking_uri(storage, job.tracking.uri)
-    with Runtime(storage) as runtime, exclusively(folder) as lease:
-        claim(folder, RECORD)
+    with at_work(job, RECORD) as (runtime, lease):
         setting, trials = settle(job, space, folder, runtime.map, points), Trials(folder / "trials", lease)
         settings, stored = _settings(job, setting), (folder / RECORD).read_record(SearchRecord)
         if stored and trials.all():
@@ -74,7 +71,7 @@ def tune(job: Job) -> Searched:
 
 
 def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], parent: Tracker) -> Searched:
-    folder, files = run_folder(job), report_files(job, space, scoring, ended)
+    folder, files = job.folder, report_files(job, space, scoring, ended)
     for name, content in files.items():
         (folder / name).write(content)
     parent.files("report", lambda target: _write(files, target))

@@ -18,7 +18,8 @@ DEFAULT_POINTS = 20
 def _method(space: Space, search: Search) -> str:
     if search.method == "grid" and space.has_ranges:
         raise UserError("A grid cannot take a range. List its values, or set search.method to random or optuna.")
-    return search.method or ("random" if space.has_ranges else "grid")
+    # The first points of a grid would all share the first key's value.
+    return search.method or ("random" if space.size > (search.trials or MAX_POINTS) else "grid")
 
 
 def _most(space: Space, search: Search) -> int:

@@ -71,16 +71,11 @@ def _csv(space: Space, scoring: Scoring, trials: Sequence[Trial]) -> bytes:
         """A spreadsheet would run text that starts like a formula."""
         if value is None or isinstance(value, int | float):
             return value
-        return (
-            f"'{text}"
-            if (text := plots.label(value)).lstrip()[:1] in tuple("=+-@") or text[:1] in ("\t", "\r")
-            else text
-        )
+        text = plots.label(value)
+        return f"'{text}" if text.lstrip()[:1] in tuple("=+-@") or text[:1] in ("\t", "\r") else text
 
-    groups, own = (
-        ("all", "high", "low", "worst"),
-        ("seed", "status", "steps", "parameters", "flops", "seconds", "reason"),
-    )
+    groups = ("all", "high", "low", "worst")
+    own = ("seed", "status", "steps", "parameters", "flops", "seconds", "reason")
     rows: list[list[Any]] = [
         [
             *map(t.params.get, space.axes),

@@ -48,7 +48,7 @@ class Tracker:
     def __init__(self, job: BaseJob, run_id: str | None = None) -> None:
         storage = Location.of(job.storage)
         server = Server(tracking_uri(storage, job.tracking.uri), storage, job.tracking.experiment, job.name, run_id)
-        self.run_id, self._outbox = server.run_id, Outbox(server, storage / job.name / "outbox")
+        self.run_id, self._outbox = server.run_id, Outbox(server, job.folder / "outbox")
         self._child: str | None = None
         self._post("start", job.name)
 

@@ -33,7 +33,7 @@ def parameters_of(run: Run) -> dict[str, Any]:
         "vocab.size": config.vocab_size,
         "model.parameters": config.parameters,
         "model.dropout": config.dropout,
-        "model.init": initialisation(run.job),
+        "model.init": None if run.job.model.origin else initialisation(run.job),
         "model.local_attention": config.local_window if config.local_layers else 0,
         "train.optimizer": "adamw" if run.optimizer.muon_momentum is None else "muon",
         "train.lr": run.plan.peak_lr,

@@ -54,42 +54,57 @@ def train_loop(
     watch: Watch,
     start: int = 0,
     rank: int = 0,
-    interrupted: Callable[[], bool] = bool,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> Iterator[Event]:
     """Train from `start` until the plan ends, patience is spent, or all ranks hear that they are interrupted.
 
     `save` takes a step, its scores and the rate so far.
     """
-    meter, leaving, owed = Meter(step), False, False
+    meter, due = Meter(step), _Due(every, plan.end)
     for number, batch in enumerate(meter.waiting_for(batches), start):
-        lr, rows = plan.lr(number), plan.batch_size(number)
+        lr, rows, done = plan.lr(number), plan.batch_size(number), number + 1
         result = step(batch, lr, dropout_seed(plan.seed, number, rank), rows)
         meter.add(result, batch, rows)
-
-        done, leaving = number + 1, leaving or interrupted()
-        last = done == plan.end
-        log, valid, checkpoint = (last or done % n == 0 for n in (every.log, every.valid, every.checkpoint))
-        if not ((owed := owed or checkpoint or leaving) or log or valid):
+        if not due.anything(done, due.leaving or interrupted()):
             continue  # Nothing above waits for the device.
+
         yield (progress := meter.read(done, lr))
         if (skipped := int(result.skipped_in_a_row)) >= MOST_SKIPPED_IN_A_ROW:
             raise Diverged(done)
         with meter.timing("validating"):
-            scores = validate() if valid else {}
-            if not all(math.isfinite(score.loss) for own in scores.values() for score in own.values()):
-                raise Diverged(done)
-            if scores:
+            if scores := _finite(validate(), done) if due.validation else {}:
                 yield Validated(done, scores)
         # While steps are being skipped the weights are suspect, so a checkpoint waits for a clean step.
-        best = not skipped and watch.see(scores)
-        if last or best or watch.spent or (owed and not skipped):
-            owed = False
+        if (not skipped and (watch.see(scores) or due.checkpoint or watch.spent)) or done == plan.end:
             with meter.timing("saving"):
                 save(done, scores, progress.tokens_per_second_overall)
-        if watch.spent and not last:
+            due.checkpoint = False
+        if watch.spent and done < plan.end:
             yield Notice(f"Stopping early: the validation loss has not improved in {watch.stale} rounds.")
-        if watch.spent or (leaving and not owed):
+        if watch.spent or (due.leaving and not due.checkpoint):
             return
+
+
+@dataclass
+class _Due:
+    """What is to be done after a step. A checkpoint stays due until it is made."""
+
+    every: Intervals
+    end: int
+    validation: bool = False
+    checkpoint: bool = False
+    leaving: bool = False
+
+    def anything(self, done: int, leaving: bool) -> bool:
+        self.leaving, self.validation = leaving, done == self.end or done % self.every.valid == 0
+        self.checkpoint |= leaving or done % self.every.checkpoint == 0
+        return self.validation or self.checkpoint or done % self.every.log == 0
+
+
+def _finite(scores: Scores, step: int) -> Scores:
+    if not all(math.isfinite(score.loss) for own in scores.values() for score in own.values()):
+        raise Diverged(step)
+    return scores
 
 
 def dropout_seed(seed: int, step: int, rank: int) -> int:

@@ -8,7 +8,6 @@ from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer
 from xlm_platform.job import Job
 from xlm_platform.jobfile import load_job
-from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.train.stored_model import find_model, find_vocabulary
 
@@ -27,7 +26,7 @@ def origin_of(job: Job, anew: bool = False) -> Origin:
     """A run that has begun has all this in its checkpoints, so what it came from may be gone. `anew` ignores it."""
     if not (name := job.model.origin or job.vocab.origin):
         return Origin(job)
-    own = None if anew else Checkpoints.of(Location.of(job.storage) / job.name).chosen(lambda _: None, verify=False)
+    own = None if anew else Checkpoints.of(job.folder).chosen(lambda _: None, verify=False)
     if not job.model.origin:
         return (
             Origin(job, own.tokenizer(), final=True)

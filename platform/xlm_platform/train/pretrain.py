@@ -9,17 +9,16 @@ from typing import Any
 from xlm_platform.console import note
 from xlm_platform.corpus.summary import summarise
 from xlm_platform.job import Job
-from xlm_platform.lease import exclusively
 from xlm_platform.runtime import Runtime
-from xlm_platform.storage import Location
-from xlm_platform.tracking.tracker import Tracker, tracking_uri
+from xlm_platform.tracking.tracker import Tracker
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.display import shown
 from xlm_platform.train.estimate import estimate, memory_bytes
 from xlm_platform.train.events import Measured, Score, Scores, main_scores
 from xlm_platform.train.logbook import log_corpus, log_event, parameters_of
-from xlm_platform.train.run import Run, run_folder, stored_run
+from xlm_platform.train.run import RECORD, Run, stored_run
 from xlm_platform.train.setup import Setup
+from xlm_platform.workplace import at_work
 
 _MEASURES = "measures.json"
 
@@ -44,11 +43,9 @@ class Trained:
 
 
 def pretrain(job: Job) -> Trained:
-    storage = Location.of(job.storage)
-    tracking_uri(storage, job.tracking.uri)
-    setup = Setup.of(job)  # These two first, so that a mistake leaves no empty run behind.
+    setup = Setup.of(job)  # First, so that a mistake leaves no empty run behind.
     job = setup.job
-    with Runtime(storage) as runtime, exclusively(run_folder(job)) as lease:
+    with at_work(job, RECORD) as (runtime, lease):
         stored = stored_run(job)
         run = replace(Run.planned(job, setup.corpus(runtime.map), stored, setup.origin), lease=lease)
         with Tracker(job, stored.mlflow_run_id if stored else None) as tracker:
@@ -56,7 +53,7 @@ def pretrain(job: Job) -> Trained:
             tracker.parameters(parameters_of(run))
             if not stored:
                 (run.folder / _MEASURES).remove()
-                log_corpus(tracker, summarise(run.cache, run.corpus, setup.found.passed_over))
+            log_corpus(tracker, summarise(run.cache, run.corpus, setup.found.passed_over))
             _train(run, runtime, tracker)
             tracker.flush()
             last, model = run.checkpoints.listed()[-1], run.checkpoints.chosen(note, verify=False)

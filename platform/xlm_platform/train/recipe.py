@@ -2,7 +2,8 @@
 
 import bisect
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from xlm_models.config import EncoderConfig, Layout, OptimizerConfig
 from xlm_models.errors import UserError
@@ -14,15 +15,53 @@ from xlm_platform.schedule import Schedule, highest
 from xlm_platform.stream.plan import Phase, Plan, chunk_rows, span_length
 from xlm_platform.train.stages import next_stages, pair_rows
 
-LONGEST_WARM_UP, XLM_WARM_UP = 15_000, 4000
-MODERN_MASK_RATE = 0.3
-MODERN_DECAY_SHARE = 0.8
 TRAINED_LR_FACTOR = 0.5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Beside these, a recipe has its layout below, and some defaults of the job file in job.RECIPE_DEFAULTS."""
+
+    peak_lr: Callable[[int, int, float, int], float]  # From layers, width, tokens a step, and steps.
+    warm_up_part: int = 10  # One step in so many,
+    longest_warm_up: int = 15_000  # up to this.
+    decay_share: float | None = 1.0  # The rate falls in a line over this last part of the steps. None: as step^-½.
+    mask_rate: float = MASK_RATE
+    init: str = "normal"
+    optimizer: str = "adamw"
+    adam_eps: float = 1e-6
+    opened: bool = True  # Whether a row starts with <s>.
+
+
+def _xlm_lr(layers: int, width: int, tokens: float, steps: int) -> float:
+    """1e-4 for XLM-15."""
+    return min(2e-3, 1e-4 * (1024 / width) * (12 / layers) ** 0.5)
+
+
+def _xlm_r_lr(layers: int, width: int, tokens: float, steps: int) -> float:
+    """6e-4 for base at 8,192 × 512."""
+    return min(3e-3, 6e-4 * (768 / width) * (12 / layers) ** 0.5 * (tokens / (8192 * 512)) ** 0.25)
+
+
+def _modern_lr(layers: int, width: int, tokens: float, steps: int) -> float:
+    """1e-2 at width 128, for 200 steps of 4,096 tokens."""
+    return min(2e-2, 1e-2 * (128 / width) * (tokens / 4096) ** 0.25 * (200 / max(200, steps)) ** 0.25)
+
+
+RECIPES = {
+    "xlm": Recipe(_xlm_lr, longest_warm_up=4000, decay_share=None, adam_eps=1e-8, opened=False),
+    "xlm-r": Recipe(_xlm_r_lr),
+    "modern": Recipe(_modern_lr, warm_up_part=20, decay_share=0.8, mask_rate=0.3, init="languages", optimizer="muon"),
+}
 
 
 def encoder_config(job: Job, corpus: Corpus, origin: EncoderConfig | None = None) -> EncoderConfig:
     """`origin` is the config of model.from, whose language embeddings are all kept."""
     config, model = origin or _new_config(job), job.model
+    if origin and model.local_attention is not None:  # It changes no weights.
+        layers = origin.local_layers or _new_config(job).local_layers
+        window = model.local_attention
+        config = replace(origin, local_layers=layers if window else (), local_window=window or origin.local_window)
     codes = sorted({*config.languages, *corpus.codes}) if model.language_embeddings else []
     return replace(
         config,
@@ -79,11 +118,10 @@ def _new_config(job: Job) -> EncoderConfig:
 
 
 def optimizer_config(job: Job) -> OptimizerConfig:
-    train = job.train
-    muon = train.optimizer == "muon" if train.optimizer else job.recipe == "modern"
-    if job.recipe != "modern" and not muon:
-        eps = 1e-8 if job.recipe == "xlm" else 1e-6
-        return OptimizerConfig(eps=eps, weight_decay=train.weight_decay, clip_norm=train.clip_norm)
+    train, recipe = job.train, RECIPES[job.recipe]
+    muon = (train.optimizer or recipe.optimizer) == "muon"
+    if not muon and recipe.optimizer == "adamw":
+        return OptimizerConfig(eps=recipe.adam_eps, weight_decay=train.weight_decay, clip_norm=train.clip_norm)
     # A short run cannot wait for a long memory: 0.8 up to 200 steps, and the usual 0.95 from 3,200.
     momentum = 1 - min(0.2, max(0.05, (8 / train.steps) ** 0.5))
     return OptimizerConfig(
@@ -92,20 +130,16 @@ def optimizer_config(job: Job) -> OptimizerConfig:
 
 
 def initialisation(job: Job) -> str:
-    return job.model.init or ("languages" if job.recipe == "modern" else "normal")
+    return job.model.init or RECIPES[job.recipe].init
 
 
 def peak_lr(job: Job) -> float:
     if job.train.lr is not None:
         return highest(job.train.lr)
     layers, width, _ = job.model.shape
-    tokens = highest(job.train.batch_size) * job.train.seq_len
-    if job.recipe == "xlm":  # 1e-4 for XLM-15.
-        rate = min(2e-3, 1e-4 * (1024 / width) * (12 / layers) ** 0.5)
-    elif job.recipe == "xlm-r":  # 6e-4 for base at 8,192 × 512.
-        rate = min(3e-3, 6e-4 * (768 / width) * (12 / layers) ** 0.5 * (tokens / (8192 * 512)) ** 0.25)
-    else:  # 1e-2 at width 128, for 200 steps of 4,096 tokens.
-        rate = min(2e-2, 1e-2 * (128 / width) * (tokens / 4096) ** 0.25 * (200 / max(200, job.train.steps)) ** 0.25)
+    rate = RECIPES[job.recipe].peak_lr(
+        layers, width, highest(job.train.batch_size) * job.train.seq_len, job.train.steps
+    )
     return float(f"{rate * (TRAINED_LR_FACTOR if job.model.origin else 1):.2g}")
 
 
@@ -118,14 +152,14 @@ def first_plan(job: Job, corpus: Corpus) -> Plan:
         phases=[],
         objectives=normalised({str(name): weight for name, weight in train.objectives.items()}),
         pair_rows=pair_rows(job, corpus),
-        opened=job.recipe != "xlm",
+        opened=RECIPES[job.recipe].opened,
         mask_alpha=train.mask_alpha,
     )
     phase = Phase(
         span=span_length(rows * train.seq_len),
         stages=next_stages(job, corpus, plan),
         lr=Schedule.of(train.lr, 0, steps) if isinstance(train.lr, dict) else _lr_schedule(job, peak_lr(job), 0),
-        mask_rate=Schedule.of(train.mask_rate or (MODERN_MASK_RATE if job.recipe == "modern" else MASK_RATE), 0, steps),
+        mask_rate=Schedule.of(train.mask_rate or RECIPES[job.recipe].mask_rate, 0, steps),
     )
     return replace(plan, phases=[phase])
 
@@ -145,15 +179,14 @@ def extended(plan: Plan, job: Job, corpus: Corpus) -> Plan:
 
 
 def _lr_schedule(job: Job, peak: float, start: int) -> Schedule:
-    """A linear warm-up. Then `xlm` falls as step^-½, and the others in a line, `modern` after a stable stretch."""
-    end, warm_up = job.train.steps, job.train.warmup_steps
-    longest = XLM_WARM_UP if job.recipe == "xlm" else LONGEST_WARM_UP
-    usual = min(longest, (end - start) // (20 if job.recipe == "modern" else 10))
+    """A linear warm-up, and then the recipe's decay."""
+    end, warm_up, recipe = job.train.steps, job.train.warmup_steps, RECIPES[job.recipe]
+    usual = min(recipe.longest_warm_up, (end - start) // recipe.warm_up_part)
     if warm_up is None or (start and warm_up > usual):  # A short later phase must not be all warm-up.
         warm_up = usual
     top = start + max(1, warm_up) - 1
-    if job.recipe == "xlm":
+    if recipe.decay_share is None:
         return Schedule([start - 1, top], [0.0, peak], inverse_sqrt=True)
-    decay = max(top, end - math.ceil(MODERN_DECAY_SHARE * (end - start))) if job.recipe == "modern" else top
+    decay = max(top, end - math.ceil(recipe.decay_share * (end - start)))
     points = {start - 1: 0.0, top: peak, decay: peak, end: 0.0}
     return Schedule(list(points), list(points.values()))

@@ -22,7 +22,6 @@ from xlm_platform.train.stopping import Watch
 
 RECORD = "run.json"
 _SHARDED_PARAMETERS = 10**9
-_KINDS = {RECORD: "a pretraining run", "finetune.json": "a fine-tuning run", "search.json": "a search"}
 
 # These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
 _FREE_SECTIONS = ("name", "storage", "cluster", "tracking", "evaluate", "search")
@@ -93,7 +92,7 @@ class Run:
 
     @property
     def folder(self) -> Location:
-        return run_folder(self.job)
+        return self.job.folder
 
     @property
     def cache(self) -> Cache:
@@ -140,20 +139,9 @@ class Run:
         (self.folder / RECORD).write_record(self.record(mlflow_run_id))
 
 
-def run_folder(job: BaseJob) -> Location:
-    return Location.of(job.storage) / job.name
-
-
-def claim(folder: Location, record: str) -> None:
-    """Refuses a folder that holds another kind of work."""
-    if others := [kind for name, kind in _KINDS.items() if name != record and (folder / name).exists()]:
-        raise UserError(f"{folder} is {others[0]}. Use name=OTHER.")
-
-
 def stored_run(job: Job) -> RunRecord | None:
     """The run that this job would go on with. Until a run has a checkpoint, any job may take its name."""
-    folder = run_folder(job)
-    claim(folder, RECORD)
+    folder = job.folder
     if not Checkpoints.of(folder).any():
         return None
     if (stored := (folder / RECORD).read_record(RunRecord)) is None:
@@ -187,6 +175,6 @@ def fixed_settings(job: Job) -> dict[str, Any]:
 
 def _refusal(job: BaseJob, changes: list[str]) -> UserError:
     return UserError(
-        f"{run_folder(job)} was started with other settings: {'; '.join(changes)}. "
+        f"{job.folder} was started with other settings: {'; '.join(changes)}. "
         "Put them back to go on with it, or use name=OTHER for a new run."
     )

@@ -69,10 +69,8 @@ def next_stages(job: Job, corpus: Corpus, plan: Plan) -> list[Stage]:
                 raise UserError(f"data.join_at leaves none of {', '.join(list(sizes)[:5])} for step {first:,}.")
             shares = _weighted(data, present) or temperature_shares(present, alpha.at((first + last) // 2))
             if data.max_passes and of_steps:
-                here, to_come = (
-                    of_steps * (last - first) * batch_size,
-                    of_steps * sum((b - a) * n for a, b, n in steps if a >= first),
-                )
+                here = of_steps * (last - first) * batch_size
+                to_come = of_steps * sum((b - a) * n for a, b, n in steps if a >= first)
                 shares = _within(shares, left, here, to_come, data.max_passes)
                 left |= {name: left[name] - share * here for name, share in shares.items()}
             mixed.append(dict.fromkeys(sizes, 0.0) | shares)

@@ -34,7 +34,7 @@ def work(
     ranks: int = 1,
     source: Callable[[Stream, int], Iterator[Batch[np.ndarray]]] = Stream.batches,
     quick: QuickMeasures | None = None,
-    interrupted: Callable[[], bool] = bool,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> Generator[Event, None, None]:
     settings, stream, watch = run.job.train, run.stream(rank, ranks), run.watch(resume)
     start = resume.record.step if resume else 0
