@@ -26,15 +26,14 @@ def live_nodes() -> dict[str, dict[str, float]]:
 
 
 def is_growing() -> bool:
-    """Whether an autoscaler is asking for nodes. Of the first autoscaler, we only learn that there is one."""
+    """Whether either of Ray's two autoscalers is asking for nodes."""
     from ray.autoscaler.v2.sdk import get_cluster_status
     from ray.experimental.internal_kv import _internal_kv_get
 
-    status = get_cluster_status(ray.get_runtime_context().gcs_address)
-    first = json.loads(_internal_kv_get(ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
-    return bool(
-        status.pending_launches or status.pending_nodes or status.failed_launches or first.get("autoscaler_report")
-    )
+    new = get_cluster_status(ray.get_runtime_context().gcs_address)
+    status = json.loads(_internal_kv_get(ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    old = [status.get("autoscaler_report", {}).get(key) for key in ("pending_launches", "pending_nodes")]
+    return any([new.pending_launches, new.pending_nodes, new.failed_launches, *old])
 
 
 def check_nodes(nodes: Collection[str], storage: Location) -> None:

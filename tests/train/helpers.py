@@ -14,10 +14,10 @@ def launch(job, tell=print, rank=0, ranks=1, **hooks):
     setup = Setup.of(job)
     run = Run.planned(setup.job, setup.corpus(here), stored_run(setup.job), setup.origin)
     run.store("no-mlflow")
-    resume = run.checkpoints.resumable(tell)
+    resume, quick = run.checkpoints.resumable(tell), run.quick_measures()
 
     def events():
-        for event in work(run, resume, torch.device("cpu"), rank, ranks, quick=run.quick_measures(), **hooks):
+        for event in work(run, resume, torch.device("cpu"), rank, ranks, quick=quick, **hooks):
             if isinstance(event, Saved) and rank == 0:
                 run.prune(event.step)
             yield event

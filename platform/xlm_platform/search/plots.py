@@ -53,7 +53,7 @@ def against_cost(points: Sequence[Ranked], scoring: Scoring) -> bytes:
         axes.scatter(values, [point.score for point in points], color=_GROUPS["all"][1])
         for rank, (value, point) in enumerate(zip(values, points[:_MOST_BARS], strict=False), 1):
             axes.annotate(str(rank), (value, point.score), (4, 4), textcoords="offset points")
-        axes.set(xlabel=title, xlim=(0, 1.1 * max(values)))
+        axes.set(xlabel=title, xlim=(0, 1.1 * max(values)), ymargin=0.1)
     figure.axes[0].set_ylabel(_direction(scoring))
     return _png(figure)
 
