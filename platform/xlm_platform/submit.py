@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import re
 import sys
@@ -41,7 +42,7 @@ class RayJob:
     def of(cls, details: Any) -> "RayJob":
         status, own = details.status.value.lower(), details.metadata or {}
         code = {"succeeded": 0, "stopped": 130, "failed": max(1, details.driver_exit_code or 1)}.get(status)
-        started = datetime.fromtimestamp(details.start_time // 1000, UTC).isoformat()
+        started = datetime.fromtimestamp(details.start_time // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         return cls(details.submission_id, status, own.get("xlm.command", ""), own.get("xlm.name", ""), started, code)
 
 
@@ -83,6 +84,8 @@ class Jobs:
             raise UserError("--address should be the URL of Ray's dashboard, such as http://127.0.0.1:8265.")
         from ray.job_submission import JobSubmissionClient
 
+        for chatty in ("job.sdk", "dashboard_sdk"):
+            logging.getLogger(f"ray.dashboard.modules.{chatty}").setLevel(logging.WARNING)
         with self._plain_words(), environment({_ADDRESS: self.address}):  # Else RAY_ADDRESS would win over ours.
             self.client = JobSubmissionClient(self.address)
 

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 CLEARLY_BELOW_UNIGRAM = 0.1
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+_unbounded = Console(
+    markup=False, highlight=False, emoji=False, width=10_000
+)  # A file or a log has no edge to fold at.
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
@@ -34,7 +37,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: in
         grid.add_column(title, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
         grid.add_row(*row)
-    out.print(grid)
+    (out if out.is_terminal else _unbounded).print(grid)
 
 
 def show_prepared(prepared: Prepared) -> None:

@@ -112,6 +112,7 @@ def test_submit_exits_with_the_jobs_status_and_needs_the_token(nodes, tmp_path):
     xlm(nodes, "init", "smoke", "-o", "smoke.yaml")
     failed = xlm(nodes, "submit", "prepare", "smoke.yaml", f"storage={tmp_path}", "data.text=/nowhere", status=2)
     assert "does not exist" in failed.stderr
+    assert "INFO dashboard_sdk" not in failed.stderr
     listed = xlm(nodes, "jobs", "list", "--json").stdout
     assert [json.loads(listed)[-1][key] for key in ("job_id", "status")] == failed.stdout.split()
     assert (nodes.folder / "token").read_text() not in listed + failed.stderr
