@@ -254,12 +254,12 @@ def test_other_scores(search_job, django_bitext, tmp_path, score):
     assert trial.summary["worst"] == (max if score == "loss" else min)(trial.languages.values())
 
 
-def test_asha_stops_the_worse_half_and_keeps_a_points_seeds_together(search_job, tmp_path):
+def test_asha_keeps_the_best_third_and_keeps_a_points_seeds_together(search_job, tmp_path):
     _, trials = searched(search_job({"train.lr": [3e-3, 1e-9, 1e-2]}, "search.asha=true", "train.steps=32"), tmp_path)
     assert [(trial.status, trial.steps) for trial in trials] == [("finished", 32), ("stopped", 4), ("finished", 32)]
-    others = [Trial({"x": x}, 0, rungs={1: x}) for x in (1, 2, 3, 4)]
-    assert [falls_behind(trial, 1, others, 1) for trial in others] == [False, False, True, True]
-    assert [falls_behind(trial, 1, others, -1) for trial in others] == [True, True, False, False]
+    others = [Trial({"x": x}, 0, rungs={1: x}) for x in (1, 2, 3, 4, 5, 6)]
+    assert [falls_behind(trial, 1, others, 1) for trial in others] == [False] * 2 + [True] * 4
+    assert [falls_behind(trial, 1, others, -1) for trial in others] == [True] * 4 + [False] * 2
     assert not falls_behind(replace(others[3], seed=1), 1, [*others[:3], replace(others[3], status="finished")], 1)
     assert falls_behind(replace(others[0], seed=1), 1, [replace(others[0], status="stopped"), *others[1:]], 1)
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from xlm_platform.search.ranking import Ranked
 from xlm_platform.search.records import Scoring
+from xlm_platform.search.space import settings_at
 
 _GROUPS = {"high": ("high-resource", "#4477aa"), "low": ("low-resource", "#ee7733"), "all": ("all", "#555555")}
 _MOST_BARS = 12
@@ -18,7 +19,7 @@ _MOST_BARS = 12
 
 def label(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key}={label(own)}" for key, own in value.items())
+        return ", ".join(f"{key}={label(own)}" for key, own in settings_at(value).items())
     if isinstance(value, float):
         return f"{value:g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -42,7 +43,7 @@ def along_axis(name: str, order: Sequence[Any] | None, log: bool, points: Sequen
         axes.set_xticks(range(len(values)), ticks, parse_math=False, rotation=90 * (len(values) > _MOST_BARS))
     axes.set_xlabel(name, parse_math=False)
     axes.set(ylabel=_direction(scoring), **{"xscale": "log"} if log else {})
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=3)
     return _png(figure)
 
 

@@ -80,7 +80,7 @@ class Trials:
 
 
 def falls_behind(trial: Trial, rung: int, others: Sequence[Trial], sign: int) -> bool:
-    """ASHA, halving: only the better half of the points that have reached a rung go on from it.
+    """ASHA: only the best third of the points that have reached a rung go on from it.
 
     Trials decide this themselves, from the records. Ray Tune's scheduler would end them from outside, which leaks the
     workers of a Ray Train run, and would forget its rungs when the search is killed. A point's seeds share one fate.
@@ -95,4 +95,4 @@ def falls_behind(trial: Trial, rung: int, others: Sequence[Trial], sign: int) ->
     for one in (one for one in everyone if rung in one.rungs):
         reached.setdefault(one.point, []).append(sign * one.rungs[rung])
     means = {point: statistics.fmean(scores) for point, scores in reached.items()}
-    return sum(mean < means[trial.point] for mean in means.values()) >= math.ceil(len(means) / 2)
+    return sum(mean < means[trial.point] for mean in means.values()) >= math.ceil(len(means) / 3)

@@ -97,7 +97,7 @@ def _train_and_score(
                 if rung := rungs.get(found[0]):
                     trial = store(replace(trial, rungs=trial.rungs | {rung: trial.summary["all"]}))
                     if falls_behind(trial, rung, trials.all(), scoring.sign):
-                        return replace(trial, status="stopped", reason=f"In the worse half at step {found[0]:,}.")
+                        return replace(trial, status="stopped", reason=f"Not in the best third at step {found[0]:,}.")
     if setting.task:
         trial = scored(steps, _fine_tuned(setting.task, run, device))
     if trial.steps != steps:
