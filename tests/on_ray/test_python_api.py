@@ -209,11 +209,14 @@ def test_the_commands_in_the_docs_run(small_job, xlm_job, django_corpus, django_
     tiny = [
         "model={layers: 8, width: 16, heads: 2}",
         "vocab.size=600",
-        "train={steps: 3, batch_size: 2, valid_tokens: 64}", "evaluate.max_examples=5",
+        "train={steps: 3, batch_size: 2, valid_tokens: 64}",
+        "evaluate.max_examples=5",
     ]
     pages = [ROOT / "README.md", ROOT / "docs" / "evaluation.md", ROOT / "docs" / "models.md"]
     for arguments in (one for page in pages for one in commands(page) if one[0] != "ui"):
         own = ["runs/my-encoder" if re.match("FacebookAI|google-bert", word) else word for word in arguments]
-        small = tiny if own[0] in ("plan", "train", "tune") else ["--max-examples", "20"] if own[0] == "evaluate" else []
+        small = (
+            tiny if own[0] in ("plan", "train", "tune") else ["--max-examples", "20"] if own[0] == "evaluate" else []
+        )
         result = CliRunner().invoke(cli.app, [*own, *small], catch_exceptions=False)
         assert (result.exit_code, bool(result.stdout)) == (0, True), arguments
