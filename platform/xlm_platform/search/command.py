@@ -58,12 +58,13 @@ def tune(job: Job) -> Searched:
     with at_work(job, RECORD) as (runtime, lease):
         setting, trials = settle(job, space, folder, runtime.map, points), Trials(folder / "trials", lease)
         settings, stored = _settings(job, setting), (folder / RECORD).read_record(SearchRecord)
+        digests = setting.digests
         if stored and trials.all():
             refuse_changes(job, stored.settings, settings)
             if any(setting.digests.get(key, digest) != digest for key, digest in stored.digests.items()):
                 raise UserError(f"{folder} was searched on other text. Put it back, or use name=OTHER.")
+            digests = stored.digests | digests
         with Tracker(job, stored.mlflow_run_id if stored else None) as parent:
-            digests = (stored.digests if stored and trials.all() else {}) | setting.digests
             (folder / RECORD).write_record(SearchRecord(settings, digests, parent.run_id))
             parent.parameters(job_parameters(job))
             ended = _run(setting, trials, Proposals(space, job.search, trials, setting.scoring.sign), parent, runtime)

@@ -25,25 +25,31 @@ class Workers:
         return sum(int(min(node.get(name, 0) / amount for name, amount in needed.items())) for node in nodes)
 
 
+def _supply(wanted: Cluster, nodes: Nodes) -> tuple[bool, int]:
+    """Whether to use GPUs, and how many GPUs, or else cores, there are."""
+    gpu = wanted.device == "gpu" or (wanted.device == "auto" and Workers(1, 1, gpu=True).room_in(nodes) > 0)
+    return gpu, Workers(1, 1, gpu).room_in(nodes)
+
+
 def choose_workers(wanted: Cluster, nodes: Nodes, batch_size: int, can_grow: bool) -> Workers:
     """The most that the run may have: by default one for each GPU, or else one with all of the largest node's cores."""
-    gpus, cores = Workers(1, 1, gpu=True).room_in(nodes), Workers(1, 1, gpu=False).room_in(nodes)
-    gpu, least = wanted.device == "gpu" or (wanted.device == "auto" and gpus > 0), wanted.least or 1
-    most = wanted.most or (min(max(1, gpus), batch_size) if gpu else 1)  # Each needs a row.
+    gpu, slots = _supply(wanted, nodes)
+    least = wanted.least or 1
+    most = wanted.most or (min(max(1, slots), batch_size) if gpu else 1)  # Each needs a row.
     if not can_grow:
-        if gpu and least > gpus:
+        if gpu and least > slots:
             raise UserError(
-                f"The job asks for {least} GPU workers and this machine has {gpus} GPUs. "
+                f"The job asks for {least} GPU workers and this machine has {slots} GPUs. "
                 "Lower cluster.workers, or set cluster.device=cpu."
             )
-        if not gpu and least > 4 * cores:
+        if not gpu and least > 4 * slots:
             raise UserError(
-                f"The job asks for {least} workers and this machine has {cores} cores. Lower cluster.workers."
+                f"The job asks for {least} workers and this machine has {slots} cores. Lower cluster.workers."
             )
-        most = max(least, min(most, gpus if gpu else cores))
+        most = max(least, min(most, slots))
     if gpu:
         return Workers(most, 1, gpu=True)
-    sizes = (Workers(most, cpus, gpu=False) for cpus in range(cores // most, 0, -1))
+    sizes = (Workers(most, cpus, gpu=False) for cpus in range(slots // most, 0, -1))
     crowded = Workers(most, 1 if can_grow else 0.25, gpu=False)  # More workers than cores share them.
     return next((workers for workers in sizes if workers.room_in(nodes) >= most), crowded)
 
@@ -65,10 +71,9 @@ class Room:
 
 def room_for_trials(wanted: Cluster, nodes: Nodes, counts: Sequence[int], trials: float) -> Room:
     """So many that all fit even if each is of the largest kind, and none can wait for another without end."""
-    gpus = Workers(1, 1, gpu=True).room_in(nodes)
+    gpu, slots = _supply(wanted, nodes)
     cores = [int(node.get("CPU", 0)) for node in nodes]
-    gpu = wanted.device == "gpu" or (wanted.device == "auto" and gpus > 0)
-    if not (slots := gpus if gpu else sum(cores)):
+    if not slots:
         raise UserError(
             f"The cluster has no {'GPU' if gpu else 'core'} for a trial. Add some, or change cluster.device."
         )
