@@ -19,8 +19,8 @@ from xlm_models.step import as_tensor
 from xlm_platform import api
 from xlm_platform.corpus.encode import in_buckets
 from xlm_platform.corpus.manifest import read_tokens
-from xlm_platform.job import Job
-from xlm_platform.jobfile import TEMPLATES
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.templates import TEMPLATES
 from xlm_platform.stream.batches import language_rows
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.run import Run, stored_run

@@ -21,9 +21,9 @@ from xlm_platform import api
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.finetune.results import trials_of
-from xlm_platform.finetune.worker import work
-from xlm_platform.jobfile import load
-from xlm_platform.task_job import FinetuneJob
+from xlm_platform.finetune.worker import Rank, work
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import load
 from xlm_platform.train.events import Progress
 
 LANGUAGES = [ENGLISH, "deu_Latn", "rus_Cyrl", "zho_Hans", "arb_Arab", "hin_Deva", "swh_Latn"]
@@ -57,7 +57,7 @@ def our_steps(folder: Path) -> float:
     with tempfile.TemporaryDirectory() as storage:
         job, ticks = job_for(folder, storage, steps=STEPS, valid_every=STEPS, log_every=1), []
         dataset = load_dataset(job.task)
-        for event in work(job, dataset, trials_of(job, dataset), torch.device("cpu")):
+        for event in work(job, dataset, trials_of(job, dataset), Rank(torch.device("cpu"))):
             ticks += [time.perf_counter()] * isinstance(event, Progress)
             if len(ticks) == STEPS:
                 break

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from xlm_platform.jobfile import TEMPLATES
 from xlm_platform.search.plots import label
+from xlm_platform.settings.templates import TEMPLATES
 
 
 def timed(command: str, *settings: str) -> tuple[float, Any]:

@@ -13,8 +13,8 @@ import numpy as np
 from xlm_platform import api
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, Language, Tally, Vocabulary
-from xlm_platform.job import Job
-from xlm_platform.jobfile import TEMPLATES
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.templates import TEMPLATES
 from xlm_platform.storage import Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.train.estimate import estimate

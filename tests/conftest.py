@@ -58,7 +58,7 @@ def tokenizer(real_lines):
 @pytest.fixture(scope="session")
 def small_job(django_corpus, tmp_path_factory):
     """Makes jobs that take a second, on three languages, all on one storage so that they share prepared data."""
-    from xlm_platform.jobfile import load_job
+    from xlm_platform.settings.load import load_job
 
     settings = {
         "storage": str(tmp_path_factory.mktemp("storage")),

@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 
 from tests.docs import PAGES, ROOT, blocks, commands
 from xlm_platform import api, cli
-from xlm_platform.editor_schema import editor_schema
-from xlm_platform.job import Job
-from xlm_platform.jobfile import TEMPLATES, load_job
+from xlm_platform.settings.editor import editor_schema
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.templates import TEMPLATES
 
 XLM = typer.main.get_command(cli.app)
 LEAVES = {**XLM.commands, **{f"jobs {name}": own for name, own in XLM.commands["jobs"].commands.items()}}

@@ -1,10 +1,14 @@
+import subprocess
+import sys
+
 import pytest
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.manifest import Corpus, Vocabulary
-from xlm_platform.jobfile import TEMPLATES, load_either, load_job, write_template
-from xlm_platform.storage import without_secrets
+from xlm_platform.settings.load import load_either, load_job
+from xlm_platform.settings.templates import TEMPLATES, write_template
 from xlm_platform.train.recipe import encoder_config
+from xlm_platform.uris import without_secrets
 
 
 @pytest.fixture
@@ -107,6 +111,14 @@ def test_a_mistake_gets_one_line(load, override, message):
 def test_a_broken_file(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text)
+
+
+def test_help_and_a_wrong_setting_wait_for_no_heavy_library(tmp_path):
+    (tmp_path / "job.yaml").write_text("data: {text: corpus}")
+    for arguments in (["--help"], ["train", "job.yaml", "train.stepz=1"], ["plan", "job.yaml", "train.lr={9%: -1}"]):
+        command = [sys.executable, "-X", "importtime", "-m", "xlm_platform", *arguments]
+        loaded = set(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr.split())
+        assert loaded & {"pydantic", "numpy", "pyarrow", "ray", "torch", "mlflow"} == {"pydantic"}
 
 
 @pytest.mark.parametrize("template", sorted(path.stem for path in TEMPLATES.glob("*.yaml")))

@@ -3,10 +3,12 @@
 import pytest
 
 from xlm_models.errors import UserError
-from xlm_platform.jobfile import TEMPLATES, load_job
 from xlm_platform.runtime import Runtime
-from xlm_platform.storage import Location, without_secrets
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.templates import TEMPLATES
+from xlm_platform.storage import Location
 from xlm_platform.submit import job_files
+from xlm_platform.uris import without_secrets
 
 
 def test_the_job_that_arrives_is_the_resolved_one(tmp_path):

@@ -1,3 +1,4 @@
+import shutil
 import threading
 
 import mlflow
@@ -7,9 +8,10 @@ from mlflow import MlflowClient, MlflowException
 
 from tests.train.helpers import launch
 from xlm_models.errors import UserError
-from xlm_platform.job import BaseJob
+from xlm_platform.settings.common import BaseJob
 from xlm_platform.storage import Location
-from xlm_platform.tracking.tracker import Tracker, tracking_uri
+from xlm_platform.tracking.store import tracking_uri
+from xlm_platform.tracking.tracker import Tracker
 from xlm_platform.train.events import Saved, Score
 from xlm_platform.train.logbook import log_event, validation_metrics
 from xlm_platform.train.worker import work
@@ -135,9 +137,37 @@ def test_a_deleted_run_gives_way_to_a_new_one(job, client):
             assert tracker.run_id != gone
 
 
-def test_remote_storage_needs_a_tracking_uri():
+@pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
+def test_artifacts_follow_a_storage_that_is_moved_or_copied(job, tmp_path, relocate):
+    def logged(storage, name, run_id=None, **tracking):
+        with Tracker(BaseJob(storage=str(storage), tracking={"experiment": "moving"} | tracking), run_id) as tracker:
+            tracker.json("notes", name, name)
+            tracker.checkpoint(f"{storage}/run/{name}", len(name))
+        return tracker.run_id
+
+    old, new, guest = tmp_path / "o_d", tmp_path / "new", tmp_path / "guest"
+    old.mkdir()
+    with Tracker(job):
+        shutil.copy(f"{job.storage}/mlflow.db", old)  # Making one takes seconds.
+    first = logged(old, "a")
+    visitor = logged(guest, "v", uri=f"sqlite:///{old}/mlflow.db", experiment="other")
+    relocate(old, new)
+    left = sorted(old.rglob("*"))
+    assert logged(new, "bb", first) == first
+    second, client = logged(new, "c"), MlflowClient(f"sqlite:///{new}/mlflow.db")
+    assert sorted(old.rglob("*")) == left
+    assert [[file.path for file in client.list_artifacts(run, "notes")] for run in (first, second, visitor)] == [
+        ["notes/a", "notes/bb"],
+        ["notes/c"],
+        ["notes/v"],
+    ]
+    models = client.search_logged_models([client.get_run(first).info.experiment_id])
+    assert sorted(model.tags["uri"] for model in models) == [f"{new}/run/{name}" for name in ("a", "bb", "c")]
+
+
+def test_remote_storage_needs_a_tracking_uri(s3):
     with pytest.raises(UserError, match=r"Set tracking\.uri"):
-        tracking_uri(Location(object(), "bucket", "s3://bucket"), None)
+        tracking_uri(BaseJob(storage=s3("runs")))
 
 
 def test_a_deleted_experiment_is_named(job, client):

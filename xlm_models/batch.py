@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 IGNORED = -100
-
-Objective = Literal["mlm", "clm", "tlm"]
-OBJECTIVES: tuple[Objective, ...] = ("mlm", "clm", "tlm")
 
 Array = TypeVar("Array")
 

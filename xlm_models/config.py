@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from xlm_models.batch import Objective
 from xlm_models.errors import UserError
+
+Objective = Literal["mlm", "clm", "tlm"]
+OBJECTIVES: tuple[Objective, ...] = ("mlm", "clm", "tlm")
+VocabularyKind = Literal["unigram", "bpe"]
 
 # xlm-r: post-LN blocks after a normalised embedding. xlm-r-xl: pre-LN blocks and a final norm.
 # xlm: XLM-R's blocks, with language embeddings before them and nothing but the projection after them.

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from xlm_models.heads import Model
 
-Kind = TypeVar("Kind", bound=Model)
+VocabularyKind = TypeVar("VocabularyKind", bound=Model)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def local(tensor: Tensor) -> Tensor:
     return detached.to_local() if hasattr(detached, "to_local") else detached
 
 
-def shard(model: Kind, device: torch.device, dtype: torch.dtype) -> Kind:
+def shard(model: VocabularyKind, device: torch.device, dtype: torch.dtype) -> VocabularyKind:
     """In place, a block at a time. Between GPUs blocks travel in `dtype`, and gradients are summed in fp32.
 
     The embeddings and the head are tied, so they are one unit. A model on the meta device gets empty rows.
@@ -69,7 +69,7 @@ def shard(model: Kind, device: torch.device, dtype: torch.dtype) -> Kind:
     return model.to_empty(device=device) if empty else model
 
 
-def whole(model: Kind, dtype: torch.dtype) -> Kind:
+def whole(model: VocabularyKind, dtype: torch.dtype) -> VocabularyKind:
     """A model that any rank can call by itself, under autocast to `dtype`. Every rank must call this."""
     if not is_sharded(model):
         return model

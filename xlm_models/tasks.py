@@ -37,7 +37,7 @@ class TaskHead(nn.Module):
 
 
 class TaskModel(Model):
-    """A batch's positions are each row's first token, or for tagging each word's first piece."""
+    """A batch's positions are each row's first token, or for tagging a piece of each word."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__(config)

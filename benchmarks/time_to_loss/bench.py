@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.time_to_loss.trial import Result, Trial, run_trial
-from xlm_platform import api
-from xlm_platform.job import Job
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.train.setup import prepared
 
 
 def together(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -21,7 +21,7 @@ def together(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
 
 class Bench:
     def __init__(self, job: Job, processes: int, threads: int) -> None:
-        self.job, self.threads, self.corpus = job, threads, api.prepared_corpus(job)[1]
+        self.job, self.threads, self.corpus = job, threads, prepared(job)[1]
         self.pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
         self.file = Path(job.storage, f"time-to-loss-{self.corpus.digest}-{threads}.jsonl")
         self.lock = threading.Lock()

@@ -16,8 +16,8 @@ from xlm_models.huggingface.config import from_hf_config, to_hf_config
 from xlm_models.huggingface.weights import from_hf_weights
 from xlm_models.step import as_tensor
 from xlm_platform.corpus.manifest import Corpus
-from xlm_platform.job import Job
-from xlm_platform.jobfile import load_job
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.train import recipe
 from xlm_platform.train.events import mean_of
 from xlm_platform.train.run import Run

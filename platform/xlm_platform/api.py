@@ -6,37 +6,28 @@ input raises `UserError`. Heavy libraries load inside the functions that need th
 
 from __future__ import annotations
 
-import re
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xlm_models.errors import UserError
-from xlm_platform.console import note
-from xlm_platform.corpus.cache import Cache, key_of
-from xlm_platform.job import BaseJob, Job
-from xlm_platform.jobfile import load, load_either, load_job, write_template
-from xlm_platform.lease import exclusively
-from xlm_platform.runtime import Runtime
-from xlm_platform.storage import Location, is_uri
+from xlm_platform.settings.common import BaseJob
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import load, load_either, load_job
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.templates import write_template
 from xlm_platform.submit import Jobs, RayJob, job_files
-from xlm_platform.task_job import FinetuneJob
-from xlm_platform.tracking.tracker import tracking_uri
-from xlm_platform.tracking.ui import serve_ui
+from xlm_platform.uris import absolute, is_uri
 
 if TYPE_CHECKING:
     from xlm_models.inference import Pretrained
-    from xlm_platform.corpus.manifest import Corpus
     from xlm_platform.corpus.summary import Prepared
-    from xlm_platform.demo import FilledMask
+    from xlm_platform.demo_masks import FilledMask
     from xlm_platform.evaluation import Adapted, Evaluation
     from xlm_platform.finetune.command import Finetuned
     from xlm_platform.search.command import Searched
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
-    from xlm_platform.train.run import Run
-    from xlm_platform.train.setup import Setup
     from xlm_platform.unused import Unused
 
 __all__ = [
@@ -72,17 +63,21 @@ def init(template: str = "starter", output: str | Path = "job.yaml") -> Path:
 
 def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
     """Ingest the text, learn the vocabulary and encode. What is cached is not done again."""
-    setup, corpus = _prepared(load_job(job, overrides))
+    checked = load_job(job, overrides)
     from xlm_platform.corpus.summary import summarise
+    from xlm_platform.train.setup import prepared
 
+    setup, corpus = prepared(checked)
     return summarise(setup.cache, corpus, setup.found.passed_over)
 
 
 def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
     """What the job would train on and cost, as a new run. Prepares the data if needed."""
+    checked = load_job(job, overrides)
     from xlm_platform.train.estimate import estimate
+    from xlm_platform.train.setup import new_run
 
-    return estimate(_planned(load_job(job, overrides)))
+    return estimate(new_run(checked))
 
 
 def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
@@ -122,7 +117,7 @@ def evaluate(
     """Score with no fine-tuning, by `retrieval`, `probe` or `loss`. `lang` is the probe's source, or the text's."""
     from xlm_platform import evaluation
 
-    path = Location.of(data).name
+    path = absolute(str(data), Path.cwd())
     return evaluation.evaluate([str(model), *baselines], measure, path, layer, languages or None, lang, max_examples)
 
 
@@ -132,32 +127,26 @@ def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overw
         raise UserError("There is nothing to adapt. Set model.from, and vocab.trim or vocab.extend.")
     target = _local(folder)
     from xlm_platform import evaluation
+    from xlm_platform.train.setup import new_run
 
-    return evaluation.adapt(_planned(checked, anew=True), target, overwrite)
+    return evaluation.adapt(new_run(checked, anew=True), target, overwrite)
 
 
 def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tuple[Trained, list[FilledMask]]:
     """Pretrain a tiny model on Django's translations, and fill some masks in held-out lines."""
-    from xlm_platform.demo import fill_held_out
+    from xlm_platform.demo import demo_job
 
-    trained = train(job := _demo_job("demo", overrides, folder))
-    return trained, list(fill_held_out(load_model(trained.run), *prepared_corpus(job)))
+    trained = train(job := demo_job("demo", overrides, Path(folder)))
+    from xlm_platform.demo_masks import fill_held_out
+
+    return trained, list(fill_held_out(load_model(trained.run), job))
 
 
 def demo_search(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> Searched:
     """A small search on the demo's text."""
-    return tune(_demo_job("demo-search", overrides, folder, ["search.scale=search"]))
+    from xlm_platform.demo import demo_job
 
-
-def _demo_job(title: str, overrides: Sequence[str], folder: str | Path, own: Sequence[str] = ()) -> Job:
-    from xlm_platform.demo import write_demo
-
-    name = re.sub(r"[^\w.]+", "-", " ".join([title, *overrides]))  # Other settings make another run.
-    job = load_job(
-        write_demo(Path(folder)), [f"name={name[:50]}{key_of(name)[:8] if name[50:] else ''}", *own, *overrides]
-    )
-    note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
-    return job
+    return tune(demo_job("demo-search", overrides, Path(folder), ["search.scale=search"]))
 
 
 def load_model(model: str | Path) -> Pretrained:
@@ -167,25 +156,26 @@ def load_model(model: str | Path) -> Pretrained:
     return pretrained.load_model(model)
 
 
-def export(model: str | Path, folder: str | Path, overwrite: bool = False) -> Path:
-    """Write a folder that transformers loads."""
+def export(model: str | Path, folder: str | Path, overwrite: bool = False, lang: str | None = None) -> Path:
+    """Write a folder that transformers loads. Under language embeddings, its pipelines read `lang`."""
     from xlm_platform.train.pretrained import export_model
 
-    export_model(model, _local(folder), overwrite)
+    export_model(model, _local(folder), overwrite, lang)
     return Path(folder)
 
 
 def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], object] = print) -> None:
     """Serve MLflow's UI for a job file or a storage folder until interrupted. `on_ready` gets its address."""
-    job = _job_or_storage(target)
-    serve_ui(tracking_uri(Location.of(job.storage), job.tracking.uri), port, on_ready)
+    from xlm_platform.tracking.ui import serve_ui
+
+    serve_ui(_job_or_storage(target), port, on_ready)
 
 
 def clean(target: str | Path = "runs", delete: bool = False) -> Unused:
     """The prepared data that no run or search uses, in a job file's storage or in a storage folder."""
     from xlm_platform import unused
 
-    return unused.clean(Location.of(_job_or_storage(target).storage), delete)
+    return unused.clean(_job_or_storage(target).root, delete)
 
 
 def submit(
@@ -205,32 +195,7 @@ def _job_or_storage(target: str | Path) -> BaseJob:
     return load_either(target) if Path(target).is_file() else BaseJob(storage=str(target))
 
 
-def prepared_corpus(job: Job) -> tuple[Cache, Corpus]:
-    """The job's token shards, for code that builds on the stream."""
-    setup, corpus = _prepared(job)
-    return setup.cache, corpus
-
-
 def _local(folder: str | Path) -> Path:
     if is_uri(str(folder)):
         raise UserError(f"{folder} is not a local folder. Export to one, and copy it from there.")
     return Path(folder)
-
-
-def _planned(job: Job, anew: bool = False) -> Run:
-    from xlm_platform.train.run import Run
-
-    setup, corpus = _prepared(job, anew)
-    return Run.planned(setup.job, corpus, origin=setup.origin)
-
-
-def _prepared(job: Job, anew: bool = False) -> tuple[Setup, Corpus]:
-    from xlm_platform.train.setup import Setup
-
-    setup, storage = Setup.of(job, anew), Location.of(job.storage)
-    sign = storage / "logs" / f"preparing-{uuid.uuid4().hex}"  # `clean` waits for it.
-    try:
-        with Runtime(storage) as runtime, exclusively(sign):
-            return setup, setup.corpus(runtime.map)
-    finally:
-        sign.remove()

@@ -13,7 +13,6 @@ import typer
 from xlm_models.errors import UserError
 from xlm_platform import api, cluster_commands, score_tables, tables
 from xlm_platform.console import note
-from xlm_platform.corpus.formats import read_lines
 from xlm_platform.options import (
     Folder,
     JobFile,
@@ -26,7 +25,6 @@ from xlm_platform.options import (
     example,
     print_result,
 )
-from xlm_platform.storage import Location
 
 app = typer.Typer(
     help="Pretrain multilingual encoders from raw text.",
@@ -128,9 +126,16 @@ def adapt(
 
 
 @app.command(epilog=example("xlm export runs/my-encoder encoder"))
-def export(model: Model, folder: Folder, overwrite: Overwrite = False) -> None:
+def export(
+    model: Model,
+    folder: Folder,
+    overwrite: Overwrite = False,
+    lang: Annotated[
+        str | None, typer.Option(help="With language embeddings: what pipelines read. Default: English.")
+    ] = None,
+) -> None:
     """Write a folder that transformers loads."""
-    print(api.export(model, folder, overwrite))
+    print(api.export(model, folder, overwrite, lang))
 
 
 @app.command(epilog=example("xlm fill-mask runs/my-encoder 'Habari ya <mask>.'"))
@@ -177,6 +182,9 @@ def embed(
 ) -> None:
     """Turn each text into a vector: the mean of its tokens' states."""
     import numpy as np
+
+    from xlm_platform.corpus.formats import read_lines
+    from xlm_platform.storage import Location
 
     if bool(texts) == bool(file):
         raise UserError("Give either texts or --file.")

@@ -1,29 +1,17 @@
-"""The demo's folder, and the masks that it fills."""
+"""The demo's folder and its job."""
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from xlm_models.errors import UserError
-from xlm_models.inference import Candidate, Pretrained
-from xlm_models.tokenizers import MASK, Tokenizer
-from xlm_platform.corpus.cache import Cache
+from xlm_platform.console import note
+from xlm_platform.corpus.cache import key_of
 from xlm_platform.corpus.demo_text import write_demo_text
-from xlm_platform.corpus.manifest import Corpus, read_tokens
-from xlm_platform.jobfile import write_template
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.templates import write_template
 from xlm_platform.storage import Location
-
-_MOST_MASKS = 100
-_SHOWN = ("en", "de", "es", "ru", "el", "ar", "ja", "zh_Hans")
-
-
-@dataclass(frozen=True)
-class FilledMask:
-    language: str
-    text: str
-    truth: str
-    guesses: list[str]
 
 
 def write_demo(folder: Path) -> Path:
@@ -37,38 +25,10 @@ def write_demo(folder: Path) -> Path:
     return job
 
 
-def fill_held_out(model: Pretrained, cache: Cache, corpus: Corpus) -> Iterator[FilledMask]:
-    """In a few languages, mask each long piece of the held-out text in turn, and show where the model is surest."""
-    tokenizer = model.tokenizer
-    for code in (code for code in _SHOWN if code in corpus.languages and not model.model.config.causal):
-        tokens = read_tokens(cache, corpus.languages[code].valid_path, corpus.vocabulary).tolist()
-        places = [place for place in range(len(tokens)) if _is_prose(tokenizer, tokens, place)]
-        guesses = {place: _guess(model, tokens, place, code) for place in places[:_MOST_MASKS]}
-        words = [place for place, own in guesses.items() if own[0].text.isalpha()]
-        if not guesses:
-            continue
-        place = max(words or guesses, key=lambda one: guesses[one][0].probability)
-        shown = [guess.text or "▁" for guess in guesses[place]]
-        yield FilledMask(code, _masked_line(tokenizer, tokens, place), tokenizer.spelling(tokens[place]), shown)
-
-
-def _masked_line(tokenizer: Tokenizer, tokens: list[int], place: int) -> str:
-    def within_line(near: list[int]) -> list[int]:
-        return list(itertools.takewhile(lambda token: token != tokenizer.ids.eos, near))
-
-    through = within_line(tokens[max(0, place - 16) : place + 1][::-1])[::-1]
-    before, whole = tokenizer.decode(through), tokenizer.decode(through + within_line(tokens[place + 1 : place + 16]))
-    return before.removesuffix(tokenizer.spelling(tokens[place])) + MASK + whole[len(before) :]
-
-
-def _is_prose(tokenizer: Tokenizer, tokens: list[int], place: int) -> bool:
-    """A piece of two letters or more, away from placeholders and markup, which are the same in every language."""
-    letters = tokenizer.spelling(tokens[place])
-    return len(letters) > 1 and letters.isalpha() and not set("%_/") & set(_masked_line(tokenizer, tokens, place))
-
-
-def _guess(model: Pretrained, tokens: list[int], place: int, code: str) -> list[Candidate]:
-    """From a whole row around the place, as in training."""
-    ids, reach = model.tokenizer.ids, (model.model.config.max_len - 2) // 2
-    before, after = tokens[max(0, place - reach) : place], tokens[place + 1 : place + 1 + reach]
-    return model.fill_tokens([ids.bos, *before, ids.mask, *after], 3, code)[0]
+def demo_job(title: str, overrides: Sequence[str], folder: Path, own: Sequence[str] = ()) -> Job:
+    """It is named after the overrides, so that other settings make another run."""
+    name = re.sub(r"[^\w.]+", "-", " ".join([title, *overrides]))
+    short = name[:50] + (key_of(name)[:8] if name[50:] else "")
+    job = load_job(write_demo(folder), [f"name={short}", *own, *overrides])
+    note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
+    return job

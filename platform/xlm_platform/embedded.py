@@ -7,8 +7,9 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -32,7 +33,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(None, "xlm", parent, ignore_cleanup_errors=True)
 
 
-def close_to_the_outside(stack: ExitStack) -> str:
+def close_to_the_outside(stack: ExitStack, scratch: str) -> str:
     """Until `stack` ends, a Ray that starts is on loopback, behind the token that this returns."""
     loopback, token = socket.if_indextoname(1), secrets.token_hex(32)
     closed = {
@@ -40,11 +41,13 @@ def close_to_the_outside(stack: ExitStack) -> str:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": token,
         "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray would report that reporting is off.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # Else its processes outlive a killed command by a minute.
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
     stack.enter_context(environment(closed | _RESTFUL))
     stack.enter_context(ray_constant("ENABLE_RAY_CLUSTER", False))
+    stack.enter_context(_apart_from_the_cloud(Path(scratch)))
     from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
     forget_token = AuthenticationTokenLoader.instance().reset_cache
@@ -53,27 +56,28 @@ def close_to_the_outside(stack: ExitStack) -> str:
     return token
 
 
-def write_provider(home: Path) -> None:
+def _apart_from_the_cloud(home: Path) -> AbstractContextManager[None]:
     """Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file."""
+    from ray._private import ray_constants, services
+
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    start, own = services.start_ray_process, {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+
+    def start_process(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
+        if kind == ray_constants.PROCESS_TYPE_DASHBOARD:
+            options["env_updates"] = (options.get("env_updates") or {}) | own
+        return start(command, kind, *arguments, **options)
+
+    return _replaced(services, "start_ray_process", start_process)
 
 
 def start_embedded(stack: ExitStack, scratch: str) -> None:
     """`stack` ends it."""
-    close_to_the_outside(stack)
+    close_to_the_outside(stack, scratch)
     import ray
 
-    write_provider(Path(scratch))
-    home = str(Path.home())
     stack.callback(_shut_down, scratch, psutil.Process().children())
-    with environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": scratch}):
-        ray.init(
-            "local",
-            include_dashboard=False,
-            logging_level=logging.INFO,
-            runtime_env={"env_vars": {"HOME": home}},
-            _temp_dir=scratch,
-        )
+    ray.init("local", include_dashboard=False, logging_level=logging.INFO, _temp_dir=scratch)
 
 
 @contextmanager
@@ -90,17 +94,21 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-@contextmanager
-def ray_constant(name: str, value: bool) -> Iterator[None]:
+def ray_constant(name: str, value: bool) -> AbstractContextManager[None]:
     """Ray reads some variables once, on import, which may have happened already."""
     from ray._private import ray_constants
 
-    before = getattr(ray_constants, name)
-    setattr(ray_constants, name, value)
+    return _replaced(ray_constants, name, value)
+
+
+@contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
     try:
         yield
     finally:
-        setattr(ray_constants, name, before)
+        setattr(module, name, before)
 
 
 def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:

@@ -13,7 +13,7 @@ from xlm_platform.evaluate.quick import Measures
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.evaluate.transfer import Results, probe, retrieval, usual_layer
-from xlm_platform.task_job import TaskData
+from xlm_platform.settings.finetuning import TaskData
 from xlm_platform.train.pretrained import check_target, load_any, load_model, write_export
 from xlm_platform.train.run import Run
 from xlm_platform.train.start import inherited

@@ -12,14 +12,14 @@ from typing import Any
 import psutil
 
 from xlm_models.errors import UserError
-from xlm_platform.embedded import close_to_the_outside, environment, kill_all, scratch_folder, write_provider
-from xlm_platform.storage import SQLITE
+from xlm_platform.embedded import close_to_the_outside, environment, kill_all, scratch_folder
 from xlm_platform.tracking.ui import is_listening, mlflow_server
+from xlm_platform.uris import SQLITE
 
 
 @dataclass
 class LocalCluster:
-    """Its head has no cores, as on a real one. MLflow and the nodes can be ended and started again."""
+    """Its head has no cores, as on a real one."""
 
     folder: Path
     cpus: int
@@ -48,11 +48,6 @@ class LocalCluster:
         with environment(self.variables):
             return self.ray.add_node(node_ip_address="127.0.0.1", **own | settings)
 
-    def kill_node(self, node: Any) -> None:
-        processes = _processes(node)
-        self.ray.remove_node(node, allow_graceful=False)
-        kill_all(processes)
-
 
 @contextmanager
 def local_cluster(folder: Path, nodes: int = 2, port: int = 8265, mlflow_port: int = 5000) -> Iterator[LocalCluster]:
@@ -61,17 +56,15 @@ def local_cluster(folder: Path, nodes: int = 2, port: int = 8265, mlflow_port: i
         raise UserError(f"Port {taken[0]} is in use. Choose others with --port and --mlflow-port.")
     (folder := folder.absolute()).mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        scratch, token = stack.enter_context(scratch_folder()), close_to_the_outside(stack)
+        token = close_to_the_outside(stack, scratch := stack.enter_context(scratch_folder()))
         (folder / "token").unlink(missing_ok=True)
         (folder / "token").touch(0o600)
         (folder / "token").write_text(token)
         from ray.cluster_utils import Cluster
 
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        variables = {"HOME": _stand_in_for_home(Path(scratch, "home")), "PATH": path, "RAY_USAGE_STATS_ENABLED": "0"}
-        variables["RAY_TMPDIR"] = (
-            scratch  # Else it becomes the cluster that RAY_ADDRESS=auto finds, also once it is gone.
-        )
+        # Without a folder of its own it would be the cluster that RAY_ADDRESS=auto finds, also once it is gone.
+        variables = {"RAY_TMPDIR": scratch, "PATH": path, "RAY_USAGE_STATS_ENABLED": "0"}
         cpus = max(1, (os.cpu_count() or 1) // nodes)
         cluster = LocalCluster(folder, cpus, port, mlflow_port, Cluster(), variables, stack.enter_context(ExitStack()))
         variables["MLFLOW_TRACKING_URI"] = cluster.exports["MLFLOW_TRACKING_URI"]
@@ -84,17 +77,7 @@ def local_cluster(folder: Path, nodes: int = 2, port: int = 8265, mlflow_port: i
         yield cluster
 
 
-def _stand_in_for_home(home: Path) -> str:
-    """Jobs need the user's credentials and caches, and Ray's dashboard needs one more file."""
-    home.mkdir()
-    write_provider(home)
-    for entry in Path.home().iterdir():
-        if not (home / entry.name).exists():
-            (home / entry.name).symlink_to(entry)
-    return str(home)
-
-
-def _processes(node: Any) -> list[psutil.Process]:
+def processes_of(node: Any) -> list[psutil.Process]:
     roots = [
         psutil.Process(one.process.pid)
         for own in node.all_processes.values()
@@ -105,6 +88,6 @@ def _processes(node: Any) -> list[psutil.Process]:
 
 
 def _shut_down(cluster: LocalCluster) -> None:
-    kill_all([process for node in cluster.ray.list_all_nodes() for process in _processes(node)])
+    kill_all([process for node in cluster.ray.list_all_nodes() for process in processes_of(node)])
     with environment(cluster.variables):
         cluster.ray.shutdown()

@@ -11,6 +11,7 @@ import xxhash
 
 import xlm_models
 from xlm_models.errors import UserError
+from xlm_platform.layout import LOGS
 from xlm_platform.storage import Location
 
 _PACKAGES = ("torch", "numpy", "pyarrow", "sentencepiece", "safetensors")  # Ray checks itself and Python.
@@ -40,7 +41,7 @@ def check_nodes(nodes: Collection[str], storage: Location) -> None:
     """Each must have our versions, and read and write the storage. One that dies meanwhile is let go."""
     if not nodes:
         return
-    probe, ours = storage / "logs" / f"probe-{uuid.uuid4().hex}", _versions()
+    probe, ours = storage / LOGS / f"probe-{uuid.uuid4().hex}", _versions()
     hosts = {node["NodeID"]: f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})" for node in ray.nodes()}
     (probe / "driver").write(b"")
     look = ray.remote(_look)

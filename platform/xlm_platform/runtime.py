@@ -16,8 +16,10 @@ from typing import Any, Self, TextIO, TypeVar
 from xlm_models.errors import UserError
 from xlm_platform.console import console, note
 from xlm_platform.embedded import environment, ray_constant, scratch_folder, start_embedded
+from xlm_platform.layout import LOGS
 from xlm_platform.mapping import Work, tracked
-from xlm_platform.storage import Location, without_secrets
+from xlm_platform.storage import Location
+from xlm_platform.uris import without_secrets
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -55,6 +57,9 @@ class Runtime:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._stack.close()
 
     def start(self) -> None:
@@ -93,7 +98,7 @@ class Runtime:
 
     def _divert_output(self) -> Path:
         """Send all that Ray and its workers print to a file, while our console keeps the terminal."""
-        folder = Path(self.storage.path, "logs") if self.storage.is_local else Path(tempfile.mkdtemp(prefix="xlm-"))
+        folder = Path(self.storage.path, LOGS) if self.storage.is_local else Path(tempfile.mkdtemp(prefix="xlm-"))
         folder.mkdir(exist_ok=True)
         path = folder / f"ray-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
         file = self._stack.enter_context(path.open("a", buffering=1, encoding="utf-8"))

@@ -4,7 +4,6 @@ import errno
 import functools
 import json
 import os
-import re
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -18,28 +17,11 @@ from pyarrow import fs
 from pydantic import TypeAdapter
 
 from xlm_models.errors import UserError
+from xlm_platform.uris import absolute, is_uri, without_secrets
 
 FORMAT_VERSION = 1
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # Of a network disk.
-SQLITE = "sqlite:///"
 Record = TypeVar("Record")
-
-
-def is_uri(location: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.-]*://", location) is not None
-
-
-def absolute(location: str, base: Path) -> str:
-    """A URI as it is; a local path, or a file:// URI, as an absolute path."""
-    if location.startswith("file://"):
-        return fs.FileSystem.from_uri(location)[1]
-    return location if is_uri(location) else os.path.normpath(base / Path(location).expanduser())
-
-
-def without_secrets(text: str) -> str:
-    """Drop `user:password@` from any URI in the text, and the value of an option such as `password=`."""
-    bare = re.sub(r"(?<=://)(?:[^/@:\s]*:(?!\d+[/?])[^\s?\"']*|[^/?\s\"']*)@", "", text)
-    return re.sub(r"(?i)([?&][\w-]*(?:password|secret|token|sig)[\w-]*=)[^&\s\"']+", r"\1", bare)
 
 
 def patiently(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15, 30, 60, 120, 300)) -> Record:
@@ -49,15 +31,6 @@ def patiently(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15,
             return attempt()
         time.sleep(seconds)
     return attempt()
-
-
-def scrubbed(value: Any) -> Any:
-    """JSON values, `without_secrets` in each string."""
-    if isinstance(value, dict):
-        return {key: scrubbed(own) for key, own in value.items()}
-    if isinstance(value, list):
-        return [scrubbed(own) for own in value]
-    return without_secrets(value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Send a command to a cluster through the Ray Jobs API, with its resolved job and our code, and manage such jobs."""
 
-import asyncio
 import json
 import logging
 import os
@@ -19,10 +18,11 @@ from typing import Any
 import xlm_models
 from xlm_models.errors import UserError
 from xlm_platform.embedded import environment
-from xlm_platform.job import BaseJob, Job
-from xlm_platform.jobfile import load
-from xlm_platform.storage import is_uri, without_secrets
-from xlm_platform.task_job import FinetuneJob
+from xlm_platform.settings.common import BaseJob
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import load
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.uris import is_uri, without_secrets
 
 COMMANDS = ("prepare", "train", "tune", "finetune")
 _ADDRESS = "RAY_API_SERVER_ADDRESS"
@@ -122,6 +122,8 @@ class Jobs:
 
     def follow(self, job_id: str, write: Callable[[str], object] | None = None) -> RayJob:
         """Gives the log to `write`, by default standard error, until the job ends."""
+
+        import asyncio
 
         async def tail() -> None:
             async for text in self.client.tail_job_logs(job_id):

@@ -17,7 +17,7 @@ from xlm_platform.train.events import mean_of
 if TYPE_CHECKING:
     from xlm_models.inference import Candidate
     from xlm_platform.corpus.summary import Prepared
-    from xlm_platform.demo import FilledMask
+    from xlm_platform.demo_masks import FilledMask
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
     from xlm_platform.unused import Unused

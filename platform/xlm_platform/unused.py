@@ -10,11 +10,12 @@ from pyarrow import fs
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.layout import LOGS, PREPARED, PRETRAINING, SEARCH
 from xlm_platform.lease import exclusively, is_held
-from xlm_platform.search import command as search
+from xlm_platform.search.records import SearchRecord
 from xlm_platform.storage import Location
-from xlm_platform.train import run
 from xlm_platform.train.checkpoint import Checkpoints
+from xlm_platform.train.run import RunRecord
 
 _BULK = re.compile(r'"((?:text|tokens|counts|vocabularies)/[0-9a-f]{32}[.\w]*)"')  # How a record names bulk data.
 
@@ -72,20 +73,15 @@ def _sweep(storage: Location, cache: Cache, remove: bool) -> Unused:
 def _digests_in_use(storage: Location) -> set[str]:
     digests = set()
     for folder in storage.children():
-        if trained := (folder / run.RECORD).read_record(run.RunRecord):
+        if trained := (folder / PRETRAINING).read_record(RunRecord):
             digests.add(trained.corpus_digest)
-        if searched := (folder / search.RECORD).read_record(search.SearchRecord):
+        if searched := (folder / SEARCH).read_record(SearchRecord):
             digests |= set(searched.digests.values())
     return digests
 
 
 def _refuse_while_preparing(storage: Location) -> None:
     """A run that has a checkpoint has named its data for good. Any other command may be about to use some."""
-    for folder in [*storage.children(), *(storage / "logs").children()]:
-        if (
-            folder.base_name != "prepared"
-            and folder.is_folder()
-            and not Checkpoints.of(folder).any()
-            and is_held(folder)
-        ):
+    for folder in [*storage.children(), *(storage / LOGS).children()]:
+        if folder.base_name != PREPARED and folder.is_folder() and not Checkpoints.of(folder).any() and is_held(folder):
             raise UserError(f"A command is at work in {folder}, and may need this data. Clean up when it has ended.")

@@ -10,8 +10,8 @@ from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.ingest import ingest
 from xlm_platform.corpus.shards import read_shard
 from xlm_platform.corpus.sources import find_text
-from xlm_platform.job import Data
-from xlm_platform.jobfile import load_job
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.pretraining import Data
 from xlm_platform.storage import Location
 from xlm_platform.train.setup import Setup
 

@@ -13,7 +13,7 @@ from xlm_platform.corpus.held_out import Barred, hold_out
 from xlm_platform.corpus.manifest import read_counts
 from xlm_platform.corpus.shards import read_shard
 from xlm_platform.corpus.vocabulary import sample_shard, sampling_rates
-from xlm_platform.job import Vocab
+from xlm_platform.settings.pretraining import Vocab
 
 FILES = {"a.txt": sentences(2000), "b.txt": sentences(200, 1, "абвгдежз")}
 

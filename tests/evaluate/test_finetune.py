@@ -1,5 +1,6 @@
 """Fine-tuning without Ray, against transformers' classes for the same tasks."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from tests.corpus.helpers import write_files
 from tests.evaluate.helpers import topic_rows, topic_task
 from tests.models.helpers import LAYOUTS, on_ranks, random_model, small_config
+from tests.train.helpers import after, losses
 from xlm_models.batch import IGNORED
 from xlm_models.config import Task
 from xlm_models.huggingface.folder import load_folder, save_folder
@@ -20,10 +22,11 @@ from xlm_platform import api
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.task_formats import Example
 from xlm_platform.finetune import worker
-from xlm_platform.finetune.results import Outcome, table_of, trials_of
+from xlm_platform.finetune.records import usable
+from xlm_platform.finetune.results import Outcome, Trial, table_of, trials_of
 from xlm_platform.finetune.rows import batch_of, task_rows
-from xlm_platform.jobfile import load
-from xlm_platform.task_job import FinetuneJob
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import load
 from xlm_platform.train.events import Progress, Validated
 
 TEXTS = [("Enter a valid date.", "It is required"), ("a", "This field " * 30), ("One two three " * 9, "four five " * 9)]
@@ -65,7 +68,7 @@ def test_the_export_predicts_and_learns_the_same_in_transformers(tokenizer, tmp_
     assert torch.equal(batch.tokens, inputs["input_ids"])
     labels = batch.labels[:, 0]
     if tagging:
-        assert [inputs.word_to_tokens(0, word).start for word in range(3)] == batch.positions[0].tolist()
+        assert {inputs.word_to_tokens(0, word).start for word in range(3)} <= set(batch.positions[0].tolist())
         labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
     expected = theirs(**inputs, labels=labels, **{"langs": torch.ones_like(batch.tokens)} if layout == "xlm" else {})
     logits = expected.logits.take_along_dim(batch.positions[..., None], 1) if tagging else expected.logits[:, None]
@@ -80,9 +83,27 @@ def test_the_export_predicts_and_learns_the_same_in_transformers(tokenizer, tmp_
 def test_every_word_gets_one_prediction(tokenizer):
     words = (".", "\u200b", "xq" * 200, *["word"] * 40)
     rows = task_rows([Example(words, ("X",) * 43)], "en", Task("tagging", ("X",)), tokenizer, small_config(), 16)
-    assert sum(len(row.positions) for row in rows) == 43
+    assert sum(row.answers for row in rows) == 43
     assert max(len(row.tokens) for row in rows) == 16
     assert all(len(set(row.positions)) == len(row.labels) and max(row.positions) < len(row.tokens) - 1 for row in rows)
+
+
+def test_a_word_is_answered_on_a_piece_that_spells_it_and_its_mark_is_trained_too(tokenizer):
+    words, task = ("the", "误", "the"), Task("tagging", ("X", "Y"))
+    [row] = task_rows([Example(words, ("X", "Y", "X"))], "zh", task, tokenizer, small_config(), 16)
+    pieces = [tokenizer.piece(row.tokens[position]) for position in row.positions]
+    assert (pieces, row.labels, row.answers) == (["▁the", "误", "▁the", "▁"], (0, 1, 0, 1), 3)
+
+
+def test_tags_that_were_scored_on_marks_are_reported_but_never_mixed_with_new_ones():
+    trials = [Trial(f"seed{seed}", "m", "m", "weights", seed, [], []) for seed in range(2)]
+    old, new = ({t.name: Outcome(t, 1, 1.0, {}, {}, 1.0, skips) for t in trials} for skips in (False, True))
+    tagging, topics = Task("tagging", ()), Task("classification", ())
+    assert usable(old, trials, tagging) == old
+    assert usable({"seed0": old["seed0"]}, trials, tagging) == {}
+    assert list(usable({"seed0": old["seed0"], "seed1": new["seed1"]}, trials, tagging)) == ["seed1"]
+    assert list(usable({"seed0": old["seed0"]}, trials, topics)) == ["seed0"]
+    assert usable(new, [replace(trials[0], identity="other")], topics) == {}
 
 
 def job_for(folder, model, *overrides):
@@ -94,9 +115,11 @@ def job_for(folder, model, *overrides):
     )
 
 
-def tuned(job, rank=0, ranks=1):
+def tuned(job, rank=0, ranks=1, interrupted=lambda: False):
     dataset = load_dataset(job.task)
-    events = list(worker.work(job, dataset, trials_of(job, dataset), torch.device("cpu"), rank, ranks))
+    events = list(
+        worker.work(job, dataset, trials_of(job, dataset), worker.Rank(torch.device("cpu"), rank, ranks, interrupted))
+    )
     return events, [event for event in events if isinstance(event, Outcome)], dataset
 
 
@@ -120,6 +143,29 @@ def test_a_task_is_learned_and_the_stored_model_is_the_one_that_was_scored(pretr
     languages = {"langs": torch.zeros_like(inputs["input_ids"])} if recipe == "xlm" else {}
     guessed = [theirs.config.id2label[index] for index in theirs(**inputs, **languages).logits.argmax(1).tolist()]
     assert sum(map(str.__eq__, guessed, labels)) / 21 == outcome.languages["eng_Latn"]["accuracy"]
+
+
+@pytest.mark.parametrize("kind", ["xlm-r", "foreign"])
+def test_a_stopped_trial_goes_on_to_the_same_result(pretrained, bert, tmp_path, kind):
+    topic_task(tmp_path / "task")
+    job = job_for(tmp_path, bert if kind == "foreign" else pretrained(kind), "train.checkpoint_every=10")
+    events, [expected], _ = tuned(load(FinetuneJob, job, ["name=calm"]))
+    assert expected.step < 33 or kind == "foreign"  # So the best weights have to outlast a stop.
+    seen = {}
+    for steps in (3, 30):
+        stopped, outcomes, _ = tuned(job, interrupted=after(steps))
+        assert not outcomes
+        seen |= losses(stopped)
+    shutil.copytree(tmp_path / "run", tmp_path / "other")
+    last, [outcome], _ = tuned(job)
+    assert list(losses(last)) == [34, 35, 36]
+    assert seen | losses(last) == losses(events)
+    assert replace(outcome, tokens_per_second=0) == replace(expected, tokens_per_second=0)
+    assert not (tmp_path / "run" / "seed0" / "unfinished").exists()
+    if kind != "foreign":
+        weights = (api.load_model(tmp_path / name / "seed0").model.state_dict() for name in ("run", "calm"))
+        assert_close(*weights, atol=0, rtol=0)
+    assert min(losses(tuned(load(FinetuneJob, job, ["name=other", "train.lr=1e-3"]))[0])) == 1
 
 
 def losses_on(rank, ranks, job):

@@ -10,8 +10,8 @@ from xlm_models.errors import UserError
 from xlm_platform.evaluate.metrics import measure, only_answer
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.task_formats import read_task_file
+from xlm_platform.settings.finetuning import TaskData
 from xlm_platform.storage import Location
-from xlm_platform.task_job import TaskData
 
 A, B = '"Open quote, never closed', 'He said "no".'
 PAIR = [((A, B), ("contradiction",))]

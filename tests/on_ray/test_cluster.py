@@ -19,7 +19,8 @@ from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 from tests.on_ray.helpers import free_port, wait_for
 from tests.train.helpers import launch, losses
 from xlm_platform import api
-from xlm_platform.local_cluster import local_cluster
+from xlm_platform.embedded import kill_all
+from xlm_platform.local_cluster import local_cluster, processes_of
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoints
 from xlm_platform.train.run import RunRecord
@@ -54,6 +55,12 @@ def kill_a_worker():
     raise AssertionError("no worker")
 
 
+def kill_a_node(cluster):
+    processes = processes_of(node := next(iter(cluster.worker_nodes)))
+    cluster.remove_node(node, allow_graceful=False)
+    kill_all(processes)
+
+
 def test_a_submitted_run_outlives_every_fault_on_the_same_batches(nodes, s3, small_job):
     settings = ["model.dropout=0", "train={steps: 100000, log_every: 10, checkpoint_every: 50, valid_every: 50000}"]
     job = small_job(
@@ -82,7 +89,7 @@ def test_a_submitted_run_outlives_every_fault_on_the_same_batches(nodes, s3, sma
     number = goes_on(number + 1, 2)
     wait_for((folder / "outbox").children, pause=0.5)
     nodes.start_mlflow()
-    nodes.kill_node(next(iter(nodes.ray.worker_nodes)))
+    kill_a_node(nodes.ray)
     number = goes_on(number + 1, 1)
     added = nodes.add_node()
     number = goes_on(number + 1, 2)

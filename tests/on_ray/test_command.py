@@ -15,8 +15,8 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.on_ray.helpers import free_port, wait_for
-from xlm_platform.jobfile import load_job
 from xlm_platform.search.records import Trials
+from xlm_platform.settings.load import load_job
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoints
 
@@ -138,7 +138,7 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
     def saved():
         return max((checkpoint.record.step for checkpoint in checkpoints.listed()), default=0)
 
-    for how, seconds in [(signal.SIGKILL, 90), (signal.SIGINT, 10)]:
+    for how, seconds in [(signal.SIGKILL, 60), (signal.SIGINT, 10)]:
         before, process = saved(), shell.start("train", "job.yaml", "name=killed")
         wait_for(lambda p=process, s=before: p.poll() is not None or saved() > s)
         with frozen(process):
@@ -198,6 +198,21 @@ def test_a_killed_search_resumes_with_no_finished_trial_run_again(shell):
     assert "report/report.html" in {file.path for file in client.list_artifacts(parent.info.run_id, "report")}
     assert not shell.processes()
     shell.assert_quiet()
+
+
+def test_a_search_that_is_stopped_saves_its_trials_first(shell):
+    endless = "train={steps: 1000000, checkpoint_every: 1000000, valid_every: 1000000}"
+    process = shell.start(
+        "tune", "job.yaml", "name=paused", "cluster.workers=1", endless, "search.space={train.lr: [1e-3]}"
+    )
+    trials = Trials(Location.of(shell.storage) / "paused" / "trials")
+    wait_for(lambda: process.poll() is not None or trials.all())
+    told = stop(process, signal.SIGTERM, 10)
+    [trial] = trials.all()
+    assert (process.returncode, trial.status, trial.reason) == (130, "running", None), told
+    assert Checkpoints.of(trials.root / trial.name).resumable(print).record.step > 0
+    assert "Stopped." in told
+    assert "failed" not in told
 
 
 def test_the_demo(shell):

@@ -14,7 +14,7 @@ from tests.corpus.helpers import here, parts_of, prepare_files, sentences, write
 from tests.evaluate.helpers import topic_task
 from xlm_models.errors import UserError
 from xlm_platform.evaluate import losses
-from xlm_platform.jobfile import TEMPLATES, load_job
+from xlm_platform.finetune.worker import Rank
 from xlm_platform.search.proposals import Proposals, known_points
 from xlm_platform.search.ranking import ranked, verdict
 from xlm_platform.search.records import Scoring, Trial, Trials, falls_behind
@@ -22,6 +22,8 @@ from xlm_platform.search.report import PAGE, TABLE, WINNER, report_files
 from xlm_platform.search.setting import planned, settle
 from xlm_platform.search.space import Space, job_at
 from xlm_platform.search.trial import run_trial
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.templates import TEMPLATES
 from xlm_platform.storage import Location
 from xlm_platform.train.resources import room_for_trials
 from xlm_platform.train.worker import work
@@ -128,7 +130,9 @@ def searched(job, tmp_path, run=here):
     def train(run, resume, quick):
         return work(run, resume, CPU, quick=quick)
 
-    return setting, [run_trial(setting, trials, Trial(point, 0), train, lambda *_: None, CPU) for point in space.grid()]
+    return setting, [
+        run_trial(setting, trials, Trial(point, 0), train, lambda *_: None, Rank(CPU)) for point in space.grid()
+    ]
 
 
 @pytest.fixture
@@ -230,12 +234,21 @@ def test_a_fault_of_the_cluster_leaves_the_trial_open(search_job, tmp_path):
 
     job, trials = search_job({"data.max_languages": [2, 4]}), Trials(Location.of(tmp_path))
     setting = settle(job, Space.of(job), Location.of(tmp_path), here)
-    trial = run_trial(setting, trials, Trial({"data.max_languages": 2}, 0), lost, print, CPU)
+    trial = run_trial(setting, trials, Trial({"data.max_languages": 2}, 0), lost, print, Rank(CPU))
     assert (trial.status, trial.reason) == ("running", "RuntimeError: the node is gone")
     assert [(trial.status, trial.reason) for trial in searched(job, tmp_path)[1]] == [
         ("finished", None),
         ("failed", "The corpus has only 3 languages."),
     ]
+
+
+@pytest.mark.parametrize("score", ["bits_per_byte", "loss"])
+def test_a_trial_that_was_cut_off_after_its_last_save_is_scored_without_training(search_job, tmp_path, score):
+    setting, [whole] = searched(search_job({"data.alpha": [0.5]}, f"search.score={score}"), tmp_path)
+    trials = Trials(Location.of(tmp_path))
+    cut_off = trials.put(Trial(whole.params, 0, planned_steps=whole.steps))
+    again = run_trial(setting, trials, cut_off, None, lambda *_: None, Rank(CPU))
+    assert (again.status, again.languages) == ("finished", pytest.approx(whole.languages, rel=1e-6))
 
 
 @pytest.mark.parametrize("score", ["loss", "retrieval", "probe", "task"])

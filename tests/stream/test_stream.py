@@ -13,7 +13,7 @@ from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, Language, Tally, Vocabulary
 from xlm_platform.corpus.temperature import capped, normalised
-from xlm_platform.jobfile import load_job
+from xlm_platform.settings.load import load_job
 from xlm_platform.storage import Damaged, Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.mixture import quota

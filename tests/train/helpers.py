@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 
 from tests.corpus.helpers import here
@@ -36,3 +38,8 @@ def losses(events):
 
 def final_weights(checkpoints):
     return read_tensors(checkpoints.listed()[-1], MODEL)
+
+
+def after(steps):
+    calls = itertools.count(1)
+    return lambda: next(calls) == steps

@@ -12,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.models.helpers import on_ranks
-from tests.train.helpers import final_weights, finished, launch, losses
+from tests.train.helpers import after, final_weights, finished, launch, losses
 from xlm_models.errors import UserError
 from xlm_models.heads import LanguageModel
 from xlm_models.sharding import Share
@@ -23,11 +23,6 @@ from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoints
 from xlm_platform.train.events import Measured, Progress, Saved
 from xlm_platform.train.tensors import read_tensors
 from xlm_platform.train.worker import work
-
-
-def after(steps):
-    calls = itertools.count(1)
-    return lambda: next(calls) == steps
 
 
 def test_an_interrupted_run_saves_and_loses_no_step(small_job):

@@ -1,7 +1,7 @@
 import pytest
 
 from xlm_models.errors import UserError
-from xlm_platform.job import Cluster
+from xlm_platform.settings.common import Cluster
 from xlm_platform.train.resources import Workers, choose_workers
 
 LAPTOP, GPU_NODES = [{"CPU": 8}], [{}, {"CPU": 32, "GPU": 4}, {"CPU": 16, "GPU": 4}]

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 from tests.corpus.helpers import prepared
@@ -105,3 +106,23 @@ def test_an_exported_model_goes_on_with_a_new_optimizer_and_its_own_shape(small_
     ]:
         with pytest.raises(UserError, match=f"{message}.* but model.from has"):
             launch(small_job("other", origin, change))
+
+
+@pytest.mark.parametrize("lang", [None, "sw"])
+def test_pipelines_read_the_exports_language_and_langs_any_other(small_job, tmp_path, lang):
+    run, _ = finished(small_job("for-pipelines", "recipe=xlm"))
+    folder, ours = api.export(run.folder.name, tmp_path / "hf", lang=lang), api.load_model(run.folder.name)
+    pipeline = transformers.pipeline("fill-mask", model=str(folder))
+    text = f"Enter a {pipeline.tokenizer.mask_token} value"
+    inputs = pipeline.tokenizer(text, return_tensors="pt")
+    expected = {
+        code: [one.probability for one in ours.fill_tokens(inputs["input_ids"][0].tolist(), lang=code)[0]]
+        for code in ("en", "ru", "sw")
+    }
+    assert [one["score"] for one in pipeline(text)] == pytest.approx(expected[lang or "en"], rel=1e-4)
+    russian = torch.full_like(inputs["input_ids"], pipeline.model.config.lang2id["ru"])
+    logits = pipeline.model(**inputs, langs=russian).logits[inputs["input_ids"] == pipeline.tokenizer.mask_token_id]
+    assert logits.softmax(-1).topk(5).values[0].tolist() == pytest.approx(expected["ru"], rel=1e-4)
+    assert expected["ru"] != pytest.approx(expected[lang or "en"], rel=1e-2)
+    with pytest.raises(UserError, match="has none for fr"):
+        api.export(run.folder.name, tmp_path / "other", lang="fr")

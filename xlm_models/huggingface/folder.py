@@ -11,19 +11,24 @@ from xlm_models.heads import Model
 from xlm_models.huggingface.config import CONFIG, read_config, to_hf_config
 from xlm_models.huggingface.files import read_json, write_json
 from xlm_models.huggingface.tokenizer import read_tokenizer, save_tokenizer
-from xlm_models.huggingface.weights import from_hf_weights, to_hf_weights
+from xlm_models.huggingface.weights import from_hf_weights, to_hf_weights, with_default_language
 from xlm_models.tasks import model_class
 from xlm_models.tokenizers import Tokenizer
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def save_folder(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+def save_folder(model: Model, tokenizer: Tokenizer, folder: Path, lang: str | None = None) -> None:
+    """`lang` is what a model with language embeddings reads when transformers is not told a language."""
+    config, weights = to_hf_config(model.config, tokenizer.ids), model.state_dict()
+    if lang:
+        config["lang_id"] = model.config.language_row(lang)
+        weights = with_default_language(weights, config["lang_id"])
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(to_hf_weights(model.config, model.state_dict(), tokenizer.ids), folder / _WEIGHTS, {"format": "pt"})
+    save_file(to_hf_weights(model.config, weights, tokenizer.ids), folder / _WEIGHTS, {"format": "pt"})
     (folder / _INDEX).unlink(missing_ok=True)  # It would point at the shards of a model that was here before.
     save_tokenizer(tokenizer, model.config, folder)
-    write_json(folder / CONFIG, to_hf_config(model.config, tokenizer.ids), indent=2)
+    write_json(folder / CONFIG, config, indent=2)
 
 
 def load_folder(folder: Path) -> tuple[Model, Tokenizer]:

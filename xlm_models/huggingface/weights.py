@@ -11,7 +11,7 @@ from xlm_models.huggingface.config import XLM_R_IDS, first_position
 from xlm_models.tasks import model_class
 from xlm_models.tokenizers import SpecialIds
 
-_POSITIONS = "encoder.embeddings.positions"
+_POSITIONS, _LANGUAGES = "encoder.embeddings.positions", "encoder.embeddings.languages"
 _TOKEN_TYPES = "roberta.embeddings.token_type_embeddings.weight"
 _WITH_TOKEN_TYPES = ("xlm-r", "xlm-r-xl")
 
@@ -77,6 +77,15 @@ def _their_names(name: str, config: EncoderConfig) -> list[str]:
     return [name.format(part) for part in ("query", "key", "value")] if "{" in name else [name]
 
 
+def with_default_language(ours: dict[str, Tensor], row: int) -> dict[str, Tensor]:
+    """The same model, with that language's embedding moved into the positions.
+
+    transformers adds none unless it is given `langs`, which its pipelines never do. They then read this language.
+    """
+    own = ours[_LANGUAGES][row]
+    return ours | {_LANGUAGES: ours[_LANGUAGES] - own, _POSITIONS: ours[_POSITIONS] + own}
+
+
 def to_hf_weights(config: EncoderConfig, ours: dict[str, Tensor], ids: SpecialIds = XLM_R_IDS) -> dict[str, Tensor]:
     theirs = {}
     if config.layout in _WITH_TOKEN_TYPES:
@@ -100,8 +109,6 @@ def from_hf_weights(config: EncoderConfig, theirs: dict[str, Tensor]) -> dict[st
         name: (torch.cat([theirs[part] for part in names]) if len(names) > 1 else theirs[names[0]]).float()
         for name, names in wanted.items()
     }
-    if (
-        config.layout in _WITH_TOKEN_TYPES
-    ):  # Every token has type 0, so that row is a constant that the positions can carry.
+    if config.layout in _WITH_TOKEN_TYPES:  # Every token has type 0, so the positions can carry that row.
         ours[_POSITIONS] = ours[_POSITIONS][-config.max_len :] + theirs[_TOKEN_TYPES][0]
     return ours

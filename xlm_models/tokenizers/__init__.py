@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-MASK = "<mask>"
+from xlm_models.config import VocabularyKind
 
-Kind = Literal["unigram", "bpe"]
+MASK = "<mask>"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class SpecialIds:
 class Tokenizer(ABC):
     """Text never yields a control id, whatever it spells."""
 
-    kind: Kind
+    kind: VocabularyKind
     pair_separators = 1
     size: int
     ids: SpecialIds

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from xlm_models.config import VocabularyKind
 from xlm_models.errors import UserError
-from xlm_models.tokenizers import Kind
 
 COVERAGE = 0.9995  # Of each language's characters, when the corpus has too many to keep them all.
 
 
-def count_characters(lines: Sequence[str], kind: Kind = "unigram") -> Counter[str]:
+def count_characters(lines: Sequence[str], kind: VocabularyKind = "unigram") -> Counter[str]:
     """In the Unicode form that this kind of vocabulary reads."""
     text = "".join(unicodedata.normalize("NFKC" if kind == "unigram" else "NFC", line) for line in lines)
     counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))

@@ -8,7 +8,8 @@ from xlm_platform.corpus.formats import uncompressed
 from xlm_platform.corpus.layouts import for_testing, is_beside_the_corpus, without_split
 from xlm_platform.corpus.listing import Listed, list_files
 from xlm_platform.corpus.sources import RawFile
-from xlm_platform.job import Bitext, Data
+from xlm_platform.settings.common import Bitext
+from xlm_platform.settings.pretraining import Data
 from xlm_platform.storage import Location
 
 _HOW_TO_NAME = (

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import xxhash
 
+from xlm_platform.layout import PREPARED
 from xlm_platform.storage import Damaged, Location
 
 _REQUESTS_AT_ONCE = 32
@@ -31,7 +32,7 @@ class Cache:
 
     @classmethod
     def under(cls, storage: Location) -> "Cache":
-        return cls(storage / "prepared")
+        return cls(storage / PREPARED)
 
     def get(self, kind: type[Record], key: str) -> Record | None:
         try:

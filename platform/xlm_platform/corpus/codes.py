@@ -27,20 +27,22 @@ def base_language(code: str) -> str:
         return code
 
 
+def _meant_by(code: str, known: list[str]) -> list[str]:
+    """That code, or else all for the same language."""
+    return [code] if code in known else [other for other in known if base_language(other) == base_language(code)]
+
+
 def matching(code: str, among: Iterable[str]) -> str | None:
-    """That code, or else the only one for the same language."""
-    known = list(among)
-    alike = [other for other in known if base_language(other) == base_language(code)]
-    return code if code in known else alike[0] if len(alike) == 1 else None
+    """The one that it means, if there is just one."""
+    meant = _meant_by(code, list(among))
+    return meant[0] if len(meant) == 1 else None
 
 
 def chosen(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
-    """What `wanted` means among those codes: each code itself, or else all for the same language."""
+    """All that `wanted` means, in their own order."""
     known = list(among)
-    meant = [
-        [code] if code in known else [o for o in known if base_language(o) == base_language(code)] for code in wanted
-    ]
-    return [code for code in known if any(code in own for own in meant)]
+    meant = {one for code in wanted for one in _meant_by(code, known)}
+    return [code for code in known if code in meant]
 
 
 def embedded_as(code: str, embedded: Iterable[str]) -> str:

@@ -13,28 +13,33 @@ DEMO = "demo://"  # In a job, in the place of a path.
 def write_demo_text(folder: Location) -> None:
     """As `<code>.txt`. A file that is there stays."""
     there = {file.base_name for file in folder.children()}
-    for code, own in _django_messages().items():
-        if f"{code}.txt" not in there:
-            (folder / f"{code}.txt").write(("\n\n".join(own) + "\n").encode())
+    for code, catalogues in _catalogues().items():
+        if f"{code}.txt" not in there and (documents := _messages(code, catalogues)):
+            (folder / f"{code}.txt").write(("\n\n".join(documents) + "\n").encode())
 
 
-def _django_messages() -> dict[str, list[str]]:
-    """Each language's documents: one message each, with a line for each of its plural forms."""
+def _catalogues() -> dict[str, list[Path]]:
     django = importlib.util.find_spec("django")
     if not (django and django.origin and importlib.util.find_spec("polib")):
         raise UserError(
             "The demo reads its text from Django. Install the `demo` extra, or run: pip install django polib"
         )
+    root, by_code = Path(django.origin).parent, defaultdict(list)
+    for path in sorted(path for app in ("conf", "contrib/*") for path in root.glob(f"{app}/locale/*/LC_MESSAGES/*.po")):
+        by_code[path.parents[1].name].append(path)
+    return by_code
+
+
+def _messages(code: str, catalogues: list[Path]) -> list[str]:
+    """Each is a document, with a line for each of its plural forms."""
     import polib
 
-    documents: dict[str, dict[str, None]] = defaultdict(dict)
-    for path in sorted(Path(django.origin).parent.glob("**/locale/*/LC_MESSAGES/*.po")):
-        code = path.parents[1].name
-        for entry in polib.pofile(str(path)):
-            if code == "en":
-                forms = [entry.msgid, entry.msgid_plural]
-            else:
-                forms = [entry.msgstr, *entry.msgstr_plural.values()] if entry.translated() else []
-            if lines := dict.fromkeys(" ".join(form.split()) for form in forms if form.strip()):
-                documents[code]["\n".join(lines)] = None
-    return {code: list(own) for code, own in documents.items()}
+    documents: dict[str, None] = {}
+    for entry in (entry for path in catalogues for entry in polib.pofile(str(path))):
+        if code == "en":
+            forms = [entry.msgid, entry.msgid_plural]
+        else:
+            forms = [entry.msgstr, *entry.msgstr_plural.values()] if entry.translated() else []
+        if lines := dict.fromkeys(" ".join(form.split()) for form in forms if form.strip()):
+            documents["\n".join(lines)] = None
+    return list(documents)

@@ -67,9 +67,13 @@ def encode_shard(
     )
 
 
+def pair_ends(tokens: np.ndarray, ids: SpecialIds) -> np.ndarray:
+    return np.flatnonzero(tokens == ids.eos)[1::2] + 1
+
+
 def in_buckets(tokens: np.ndarray, ids: SpecialIds) -> dict[int, np.ndarray]:
     """Pairs that lie end to end, as padded rows in each bucket. One that is too long for every bucket is left out."""
-    ends = np.flatnonzero(tokens == ids.eos)[1::2] + 1
+    ends = pair_ends(tokens, ids)
     lengths = np.diff(ends, prepend=0)
     chosen, buckets = np.searchsorted(BUCKETS, lengths + PAIR_OPENERS), {}
     for index in np.unique(chosen[chosen < len(BUCKETS)]):

@@ -16,8 +16,8 @@ from xlm_platform.corpus.codes import matching
 from xlm_platform.corpus.ingest import Ingested, already_ingested, finished_rounds, ingest
 from xlm_platform.corpus.shards import SIDES, Text
 from xlm_platform.corpus.sources import RawFile, find_text, in_languages
-from xlm_platform.job import Data
 from xlm_platform.mapping import Map, Work, fill
+from xlm_platform.settings.pretraining import Data
 
 MAX_VALID_LINES = 10**7  # Their hashes go to every task.
 Key = tuple[str, ...]  # A language, or a pair's two in sorted order.

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from xlm_models.tokenizers import Kind, SpecialIds, Tokenizer, load_tokenizer
+from xlm_models.config import VocabularyKind
+from xlm_models.tokenizers import SpecialIds, Tokenizer, load_tokenizer
 from xlm_platform.corpus.cache import Cache
 
 # The lengths that TLM's rows are padded to: seven to an octave, so that under a tenth of any row is padding.
@@ -18,7 +19,7 @@ class Vocabulary:
     folder: str
     digest: str
     size: int
-    kind: Kind = "unigram"
+    kind: VocabularyKind = "unigram"
     files: tuple[str, ...] = ()
     mask: int | None = None
 

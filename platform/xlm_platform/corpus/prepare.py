@@ -16,8 +16,8 @@ from xlm_platform.corpus.gather import Found, Gathered, Key, gather
 from xlm_platform.corpus.held_out import Barred, HeldOut, hold_out
 from xlm_platform.corpus.manifest import Corpus, Language, Pair, Vocabulary, read_counts, write_counts
 from xlm_platform.corpus.vocabulary import digest_of, draw_samples, learn_tokenizer, store_vocabulary
-from xlm_platform.job import Data, Vocab
 from xlm_platform.mapping import Map, Work, fill
+from xlm_platform.settings.pretraining import Data, Vocab
 from xlm_platform.storage import Location
 
 _DATA_KEYS = {"languages", "max_languages", "aliases", "max_bytes", "held_out_share", "held_out_bytes"}

@@ -7,8 +7,10 @@ from xlm_models.errors import UserError
 from xlm_platform.corpus.codes import is_surely_a_code
 from xlm_platform.corpus.layouts import for_testing, for_training, is_beside_the_corpus, language_folders, recognise
 from xlm_platform.corpus.listing import Listed, list_files
-from xlm_platform.job import Data, Source
-from xlm_platform.storage import Location, is_uri
+from xlm_platform.settings.common import Source
+from xlm_platform.settings.pretraining import Data
+from xlm_platform.storage import Location
+from xlm_platform.uris import is_uri
 
 HOW_TO_NAME = "Name plain text files <language>.txt, or write [{path: FILE_OR_FOLDER, language: CODE}]."
 

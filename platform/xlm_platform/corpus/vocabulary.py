@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from xlm_models.config import VocabularyKind
 from xlm_models.errors import UserError
-from xlm_models.tokenizers import Kind, Tokenizer
+from xlm_models.tokenizers import Tokenizer
 from xlm_models.tokenizers.adapt import extended
 from xlm_models.tokenizers.alphabet import count_characters
 from xlm_models.tokenizers.bpe import Code
@@ -22,8 +23,8 @@ from xlm_platform.corpus.held_out import Barred, split_shard
 from xlm_platform.corpus.manifest import Vocabulary
 from xlm_platform.corpus.shards import TextShard
 from xlm_platform.corpus.temperature import temperature_shares
-from xlm_platform.job import Vocab
 from xlm_platform.mapping import Map, Work
+from xlm_platform.settings.pretraining import Vocab
 
 DEFAULT_SIZE = 32_000
 SAMPLE_BYTES_PER_PIECE, LEAST_SAMPLE_BYTES = 1000, 8 * 10**6
@@ -61,7 +62,7 @@ def sample_shard(
     barred: Barred,
     rates: Sequence[float],
     keep: float = 1.0,
-    kind: Kind = "unigram",
+    kind: VocabularyKind = "unigram",
 ) -> list[Sample]:
     """One sample for each side."""
     training, rest = split_shard(cache, shard, barred, keep)

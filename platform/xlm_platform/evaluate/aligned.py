@@ -12,7 +12,7 @@ from xlm_platform.corpus.layouts import is_beside_the_corpus
 from xlm_platform.corpus.listing import list_files
 from xlm_platform.corpus.readers import READERS
 from xlm_platform.corpus.sources import RawFile
-from xlm_platform.job import Data
+from xlm_platform.settings.pretraining import Data
 
 MAX_SENTENCES = 100_000  # Each is compared with each.
 Aligned = dict[str, list[tuple[str, str]]]  # By language: a sentence and its English.

@@ -12,8 +12,8 @@ from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.aligned import Aligned, load_aligned
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
-from xlm_platform.job import Evaluate, Job
-from xlm_platform.task_job import TaskData
+from xlm_platform.settings.finetuning import TaskData
+from xlm_platform.settings.pretraining import Evaluate, Job
 
 if TYPE_CHECKING:
     from xlm_models.inference import Pretrained

@@ -1,5 +1,6 @@
 """A task's examples, by split and language."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -11,11 +12,12 @@ import numpy as np
 from xlm_models.config import Task
 from xlm_models.errors import UserError
 from xlm_platform.console import note
+from xlm_platform.corpus.cache import key_of
 from xlm_platform.corpus.codes import chosen, matching
 from xlm_platform.evaluate.metrics import metrics_for
 from xlm_platform.evaluate.task_formats import Example, TaskFile, read_task_file
 from xlm_platform.evaluate.task_paths import SPLITS, Found, find_task_files
-from xlm_platform.task_job import TaskData
+from xlm_platform.settings.finetuning import TaskData
 
 MAX_FILE_BYTES = 1 << 31  # A task is held in memory. All of MultiNLI is a quarter of this.
 MAX_LABELS = 10_000
@@ -33,14 +35,17 @@ class Dataset:
     dev: Split
     test: Split
 
+    @functools.cached_property
+    def digest(self) -> str:
+        splits = (self.train, self.dev, self.test)
+        return key_of([{code: [(e.texts, e.labels) for e in own] for code, own in split.items()} for split in splits])
+
 
 def load_dataset(settings: TaskData) -> Dataset:
     """With no dev file, a tenth of the training examples serve. With no test files, dev serves as the test."""
     (train, dev, test), first = _read(settings)
-    if not (
-        source := matching(settings.source or "en", train)
-        or (None if settings.source or len(train) != 1 else min(train))
-    ):
+    source = matching(settings.source or "en", train) or (min(train) if len(train) == 1 and not settings.source else "")
+    if not source:
         found = f"There are some in {', '.join(train)}: set task.source." if train else "Name their file in task.train."
         raise UserError(f"The task has no training examples in {settings.source or 'English'}. {found}")
     if settings.score_on == "dev":

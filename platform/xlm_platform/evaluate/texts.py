@@ -8,7 +8,7 @@ from xlm_platform.corpus.clean import clean
 from xlm_platform.corpus.codes import chosen
 from xlm_platform.corpus.readers import READERS
 from xlm_platform.corpus.sources import find_text, in_languages
-from xlm_platform.job import Data
+from xlm_platform.settings.pretraining import Data
 
 SAMPLE_LINES = 2000
 

@@ -1,42 +1,24 @@
 """`xlm finetune` from the driver's side: read the task, launch the trials that are not done, and add them up."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from xlm_platform.console import note
-from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
+from xlm_platform.finetune.records import OUTCOME, FinetuneRecord, fixed_settings, outcomes_in, unfinished, usable
 from xlm_platform.finetune.results import Outcome, Started, Table, Trial, table_of, trials_of
+from xlm_platform.layout import FINETUNING
 from xlm_platform.lease import Lease
-from xlm_platform.task_job import FinetuneJob
+from xlm_platform.runtime import Runtime
+from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
 from xlm_platform.train.run import refuse_changes
 from xlm_platform.train.stored_model import BEST, Best
 from xlm_platform.workplace import at_work
-
-_RECORD, _OUTCOME = "finetune.json", "outcome.json"
-_FREE = (
-    "name",
-    "storage",
-    "cluster.",
-    "tracking.",
-    "model.baselines",
-    "model.from",
-    "train.seed",
-    "train.log_every",
-    "train.micro_batch",
-)
-_FILES = ("task.data", "task.train", "task.dev", "task.test")
-
-
-@dataclass(frozen=True)
-class FinetuneRecord:
-    settings: dict[str, Any]
-    mlflow_run_id: str
 
 
 @dataclass(frozen=True)
@@ -50,38 +32,42 @@ class Finetuned(Table):
 def finetune(job: FinetuneJob) -> Finetuned:
     folder, dataset = job.folder, load_dataset(job.task)
     trials = trials_of(job, dataset)
-    settings = _fixed_settings(job, dataset, trials[0])
-    with at_work(job, _RECORD) as (runtime, lease):
-        done = {own.base_name: found for own in folder.children() if (found := (own / _OUTCOME).read_record(Outcome))}
-        if stored := (folder / _RECORD).read_record(FinetuneRecord) if done else None:
+    settings = fixed_settings(job, dataset) | {"model.from": trials[0].identity}
+    with at_work(job, FINETUNING) as (runtime, lease):
+        outcomes, stored = outcomes_in(folder), (folder / FINETUNING).read_record(FinetuneRecord)
+        if stored and outcomes:
             refuse_changes(job, stored.settings, settings)
+        goes_on = stored if stored and (outcomes or stored.settings == settings) else None
+        done = usable(outcomes, trials, dataset.task)
 
-        def remaining() -> tuple[int, Any] | None:
-            pending = [one for one in trials if one.name not in done or done[one.name].trial.identity != one.identity]
-            return (len(trials) - len(pending), partial(_work, job, dataset, pending, lease)) if pending else None
+        def pending() -> list[Trial]:
+            return [trial for trial in trials if trial.name not in done]
 
-        with Tracker(job, stored.mlflow_run_id if stored else None) as tracker:
-            (folder / _RECORD).write_record(FinetuneRecord(settings, tracker.run_id))
+        with Tracker(job, goes_on.mlflow_run_id if goes_on else None) as tracker:
+            (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id))
             tracker.parameters(job_parameters(job))
-            if remaining():
-                runtime.start()
-                from xlm_platform.train.launch import on_ray  # Ray reads its settings when it is imported.
-
-                with closing(on_ray(remaining, job.cluster, job.train.batch_size, runtime, can_save=False)) as events:
+            if pending():
+                with closing(_launch(job, dataset, pending, runtime, lease)) as events:
                     for outcome in _recorded(events, tracker, dataset):
                         lease.check()
-                        (folder / outcome.trial.name / _OUTCOME).write_record(outcome)
+                        (folder / outcome.trial.name / OUTCOME).write_record(outcome)
                         done[outcome.trial.name] = outcome
             return _conclude(job, dataset, [done[trial.name] for trial in trials], tracker)
 
 
-def _fixed_settings(job: FinetuneJob, dataset: Dataset, first: Trial) -> dict[str, Any]:
-    examples = [
-        {code: [(one.texts, one.labels) for one in own] for code, own in split.items()}
-        for split in (dataset.train, dataset.dev, dataset.test)
-    ]
-    settings = {key: value for key, value in job.flat().items() if not key.startswith((*_FREE, *_FILES))}
-    return settings | {"the examples' digest": key_of(examples), "model.from": first.identity}
+def _launch(
+    job: FinetuneJob, dataset: Dataset, pending: Callable[[], list[Trial]], runtime: Runtime, lease: Lease
+) -> Generator[Any, None, None]:
+    runtime.start()
+    from xlm_platform.train.launch import Remaining, on_ray  # Ray reads its settings when it is imported.
+
+    def remaining() -> Remaining | None:
+        if not (trials := pending()):
+            return None
+        steps = [one.record.step for one in unfinished(job.folder / trials[0].name).listed()]
+        return Remaining((len(trials), steps), partial(_work, job, dataset, trials, lease))
+
+    return on_ray(remaining, job.cluster, job.train.batch_size, runtime)
 
 
 def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], tracker: Tracker) -> Finetuned:
@@ -98,12 +84,10 @@ def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], track
     return result
 
 
-def _work(
-    job: FinetuneJob, dataset: Dataset, trials: list[Trial], lease: Lease, device: Any, rank: int, ranks: int, _: object
-) -> Iterator[Any]:
-    from xlm_platform.finetune.worker import work  # The driver needs no torch.
+def _work(job: FinetuneJob, dataset: Dataset, trials: list[Trial], lease: Lease, *rank: Any) -> Iterator[Any]:
+    from xlm_platform.finetune.worker import Rank, work  # The driver needs no torch.
 
-    return work(job, dataset, trials, device, rank, ranks, lease)
+    return work(job, dataset, trials, Rank(*rank), lease)
 
 
 def _recorded(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> Iterator[Outcome]:

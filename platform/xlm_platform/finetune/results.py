@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from xlm_platform.corpus.codes import matching
 from xlm_platform.evaluate.task_data import Dataset
-from xlm_platform.task_job import FinetuneJob
+from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.train.stored_model import pinned
 
 
@@ -38,6 +38,7 @@ class Outcome:
     languages: dict[str, dict[str, float]]
     only_answers: dict[str, str]  # In the languages where it gave one label to everything.
     tokens_per_second: float
+    skips_marks: bool = False  # In tagging. Format 1 also holds outcomes that were scored on bare word marks.
 
 
 @dataclass(frozen=True)

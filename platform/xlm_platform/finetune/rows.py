@@ -1,7 +1,8 @@
 """A task's examples as the model's rows and batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,35 +21,35 @@ class Row:
     tokens: np.ndarray
     positions: Sequence[int]
     labels: Sequence[float]
+    answers: int  # So many of the first positions are scored. The others are only trained.
     language: int | None
+
+
+class _Cut(NamedTuple):
+    """A row's tokens, and the position and label of each answer and of each other target."""
+
+    tokens: list[int]
+    answers: list[tuple[int, float]]
+    others: list[tuple[int, float]]
 
 
 def task_rows(
     examples: Sequence[Example], code: str, task: Task, tokenizer: Tokenizer, config: EncoderConfig, seq_len: int
 ) -> list[Row]:
     language = config.language_row(embedded_as(code, config.languages)) if config.languages else None
-    ids = tokenizer.ids
-    room = min(seq_len, config.max_len) - 2
-    index_of = {name: i for i, name in enumerate(task.labels)}
-    every = [text for example in examples for text in example.texts]
-    encode = (
-        tokenizer.encode_words if task.kind == "tagging" else lambda some: [row[1:-1] for row in tokenizer.encode(some)]
-    )
-    parts = (
-        part for start in range(0, len(every), _TEXTS_AT_ONCE) for part in encode(every[start : start + _TEXTS_AT_ONCE])
-    )
+    room, index_of = min(seq_len, config.max_len) - 2, {name: i for i, name in enumerate(task.labels)}
+    parts = _encoded([text for example in examples for text in example.texts], tokenizer, task.kind == "tagging")
     rows = []
     for number, example in enumerate(examples):
         texts = [next(parts) for _ in example.texts]
         labels = [float(x) if task.kind == "regression" else index_of.get(x, IGNORED) for x in example.labels]
         if task.kind == "tagging":
-            windows = _windows([word[:room] or [ids.unk] for word in texts], labels, room)
-            made = [([ids.bos, *tokens, ids.eos], positions, own) for tokens, positions, own in windows]
-        elif len(texts) == 1:
-            made = [([ids.bos, *texts[0][:room], ids.eos], [0], labels)]
+            cuts = _windows(texts, labels, room, tokenizer)
         else:
-            made = [(tokenizer.pair(*_cut_longer(texts[0], texts[1], room - tokenizer.pair_separators)), [0], labels)]
-        rows += [Row(number, np.array(tokens, np.int32), positions, own, language) for tokens, positions, own in made]
+            cuts = [_Cut(_joined(texts, room, tokenizer), [(0, labels[0])], [])]
+        for tokens, answers, others in cuts:
+            positions, own = zip(*answers, *others, strict=True)
+            rows.append(Row(number, np.array(tokens, np.int32), positions, own, len(answers), language))
     return rows
 
 
@@ -65,36 +66,47 @@ def batch_of(rows: Sequence[Row], pad: int, new_ids: np.ndarray | None = None) -
     )
 
 
-def shuffled(rows: Mapping[str, Sequence[Row]], batch_size: int, seed: int) -> Iterator[list[Row]]:
+def shuffled(rows: Sequence[Row], batch_size: int, seed: int) -> Iterator[list[Row]]:
     """Without end. Batches run on over the end of an epoch, so every worker always has its share."""
-    every, rng, waiting = [row for own in rows.values() for row in own], np.random.default_rng(seed), list[int]()
+    rng, waiting = np.random.default_rng(seed), list[int]()
     while True:
-        waiting += rng.permutation(len(every)).tolist()
+        waiting += rng.permutation(len(rows)).tolist()
         whole = len(waiting) - len(waiting) % batch_size
         yield from (
-            [every[index] for index in waiting[start : start + batch_size]] for start in range(0, whole, batch_size)
+            [rows[index] for index in waiting[start : start + batch_size]] for start in range(0, whole, batch_size)
         )
         del waiting[:whole]
 
 
-def _cut_longer(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+def _encoded(texts: Sequence[str], tokenizer: Tokenizer, as_words: bool) -> Iterator[list[int]]:
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        some = texts[start : start + _TEXTS_AT_ONCE]
+        yield from tokenizer.encode_words(some) if as_words else (row[1:-1] for row in tokenizer.encode(some))
+
+
+def _joined(texts: Sequence[list[int]], room: int, tokenizer: Tokenizer) -> list[int]:
+    """Of a pair, the longer text loses its end first."""
+    if len(texts) == 1:
+        return [tokenizer.ids.bos, *texts[0][:room], tokenizer.ids.eos]
+    (first, second), room = texts, room - tokenizer.pair_separators
     shorter = min(len(first), len(second), room // 2)
     lengths = (shorter, room - shorter) if len(first) <= len(second) else (room - shorter, shorter)
-    return first[: lengths[0]], second[: lengths[1]]
+    return tokenizer.pair(first[: lengths[0]], second[: lengths[1]])
 
 
-def _windows(
-    words: Sequence[list[int]], labels: Sequence[float], room: int
-) -> Iterator[tuple[list[int], list[int], list[float]]]:
-    """Every word has its first piece in exactly one window."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    own: list[float] = []
-    for word, label in zip(words, labels, strict=True):
-        if len(tokens) + len(word) > room:
-            yield tokens, positions, own
-            tokens, positions, own = [], [], []
-        positions.append(1 + len(tokens))
-        own.append(label)
+def _windows(words: Sequence[list[int]], labels: Sequence[float], room: int, tokenizer: Tokenizer) -> list[_Cut]:
+    """Every word lies in one window, and is answered on its first piece that spells something.
+
+    A bare word mark opens most Chinese words, but in English mostly punctuation, so its tag does not transfer. It is
+    still trained, for those who read the first piece of each word.
+    """
+    ids, cuts = tokenizer.ids, list[_Cut]()
+    for word, label in zip((word[:room] or [ids.unk] for word in words), labels, strict=True):
+        if not cuts or len(cuts[-1].tokens) + len(word) > room + 1:
+            cuts.append(_Cut([ids.bos], [], []))
+        tokens, answers, others = cuts[-1]
+        is_marked = len(word) > 1 and not tokenizer.spelling(word[0])
+        answers.append((len(tokens) + is_marked, label))
+        others += [(len(tokens), label)] * is_marked
         tokens += word
-    yield tokens, positions, own
+    return [cut._replace(tokens=[*cut.tokens, ids.eos]) for cut in cuts]

@@ -2,37 +2,36 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import distributed, nn
 
 from xlm_models import hardware
-from xlm_models.batch import IGNORED, in_groups
 from xlm_models.config import OptimizerConfig
 from xlm_models.encoder import Encoder
 from xlm_models.errors import UserError
 from xlm_models.step import Step, as_tensor
-from xlm_models.tasks import TaskModel, task_loss
+from xlm_models.tasks import TaskModel
 from xlm_models.tokenizers import Tokenizer
+from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.foreign import ForeignModel
 from xlm_platform.evaluate.metrics import Labels, measure, only_answer
 from xlm_platform.evaluate.task_data import Dataset, Split
+from xlm_platform.finetune.keeper import Keeper
+from xlm_platform.finetune.predict import predict
+from xlm_platform.finetune.records import fixed_settings, unfinished
 from xlm_platform.finetune.results import Outcome, Started, Trial
 from xlm_platform.finetune.rows import Row, batch_of, shuffled, task_rows
+from xlm_platform.finetune.used_rows import UsedRows
 from xlm_platform.lease import Lease
 from xlm_platform.schedule import Schedule
+from xlm_platform.settings.finetuning import FinetuneJob, TaskTrain
 from xlm_platform.stream.plan import lanes_of
-from xlm_platform.task_job import FinetuneJob, TaskTrain
-from xlm_platform.train.checkpoint import MODEL, Checkpoints, Record
-from xlm_platform.train.events import Event, Notice, Score, Scores
+from xlm_platform.train.events import Event, Notice, Score, Scores, Validated
 from xlm_platform.train.loop import Intervals, train_loop
 from xlm_platform.train.pretrained import load_any
 from xlm_platform.train.stopping import Watch
-from xlm_platform.train.tensors import tensor_files
 
 
 @dataclass(frozen=True)
@@ -57,97 +56,112 @@ class Course:
         return self.rows
 
 
-class UsedRows:
-    """Leaves only the embedding rows of the training set in the model. With no decay, the others would never move."""
-
-    def __init__(self, model: TaskModel, rows: Sequence[Row], pad: int) -> None:
-        self.new_ids = None
-        if isinstance(model.encoder, Encoder):
-            self.embeddings = model.encoder.embeddings
-            used = np.unique(np.concatenate([[pad], *(row.tokens for row in rows)]))
-            self.table, self.used = self.embeddings.tokens.data, torch.tensor(used, device=model.device)
-            self.embeddings.tokens = nn.Parameter(self.table[self.used])
-            self.new_ids = np.searchsorted(used, np.arange(len(self.table)))
-
-    @contextmanager
-    def whole(self) -> Iterator[None]:
-        if self.new_ids is None:
-            yield
-            return
-        trained = self.embeddings.tokens
-        self.embeddings.tokens = nn.Parameter(self.table.index_copy_(0, self.used, trained.data), requires_grad=False)
-        yield
-        self.embeddings.tokens = trained
+@dataclass(frozen=True)
+class Rank:
+    device: torch.device
+    rank: int = 0
+    ranks: int = 1
+    interrupted: Callable[[], bool] = lambda: False
 
 
 def work(
-    job: FinetuneJob,
-    dataset: Dataset,
-    trials: Sequence[Trial],
-    device: torch.device,
-    rank: int = 0,
-    ranks: int = 1,
-    lease: Lease | None = None,
+    job: FinetuneJob, dataset: Dataset, trials: Sequence[Trial], here: Rank, lease: Lease | None = None
 ) -> Iterator[Event | Started | Outcome]:
+    digest = key_of(fixed_settings(job, dataset))
     for trial in trials:
-        yield from _fine_tune(job, dataset, trial, device, rank, ranks, lease)
+        tuning = _Tuning(job, dataset, trial, here, key_of(digest, trial.identity), lease)
+        yield from tuning.train()
+        if tuning.done < tuning.course.end:
+            return
+        yield tuning.finish()
+        if here.rank == 0:
+            unfinished(job.folder / trial.name).root.remove()
 
 
-def _fine_tune(
-    job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.device, rank: int, ranks: int, lease: Lease | None
-) -> Iterator[Event | Started | Outcome]:
-    settings, task = job.train, dataset.task
-    model, tokenizer = _new_model(job, dataset, trial, device)
-    pad, seq_len = tokenizer.ids.pad, min(settings.seq_len, model.config.max_len)
-    train, dev, test = (
-        {code: task_rows(split[code], code, task, tokenizer, model.config, seq_len) for code in codes}
-        for split, codes in [(dataset.train, trial.train), (dataset.dev, trial.train), (dataset.test, trial.test)]
-    )
-    epoch = math.ceil(sum(map(len, train.values())) / settings.batch_size)
-    course = Course.of(settings, trial.seed, epoch, model.config.width)
-    used, lanes = UsedRows(model, [*itertools.chain(*train.values())], pad), lanes_of(rank, ranks, settings.batch_size)
-    step = _make_step(model, settings, ranks, seq_len)
-    best: dict[str, torch.Tensor] = {}
-    chosen, watch = Record(0, model.config, None, "", {}, None, 0, False, 0.0, {}), Watch(by_accuracy=True)
+class _Tuning:
+    """One trial."""
 
-    def predictions(split: Split, rows: dict[str, list[Row]]) -> dict[str, tuple[float, Labels, Labels]]:
-        """Each language's loss, true labels and predicted ones."""
-        with used.whole():
-            found = {code: predict(step, own, pad, rank, ranks) for code, own in rows.items()}
-        return {code: (loss, [one.labels for one in split[code]], guessed) for code, (loss, guessed) in found.items()}
+    def __init__(
+        self, job: FinetuneJob, dataset: Dataset, trial: Trial, here: Rank, digest: str, lease: Lease | None
+    ) -> None:
+        self.job, self.dataset, self.trial, self.here = job, dataset, trial, here
+        self.model, self.tokenizer = _new_model(job, dataset, trial, here.device)
+        self.seq_len = min(job.train.seq_len, self.model.config.max_len)
+        self.rows = [row for own in self._rows(dataset.train, trial.train).values() for row in own]
+        self.dev = self._rows(dataset.dev, trial.train)
+        self.epoch = math.ceil(len(self.rows) / job.train.batch_size)
+        self.course = Course.of(job.train, trial.seed, self.epoch, self.model.config.width)
+        self.used = UsedRows(self.model, self.rows, self.tokenizer.ids.pad)
+        self.step = _make_step(self.model, job.train, here.ranks, self.seq_len)
+        self.keeper = Keeper(self.step, job.folder / trial.name, digest, here.rank == 0, lease)
+        self.done, self.rate = self.keeper.resume(), 0.0
 
-    def validate() -> Scores:
-        scores = {
-            code: Score(loss, measure(task, true, guessed)[dataset.metric], 0.0, len(true))
-            for code, (loss, true, guessed) in predictions(dataset.dev, dev).items()
+    def train(self) -> Iterator[Event | Started]:
+        """To the end, or until it is interrupted."""
+        settings, trial, course, here, start = self.job.train, self.trial, self.course, self.here, self.done
+        yield Started(trial, course.end)
+        yield Notice(
+            f"{trial.name}: {f'resuming at step {start:,} of ' if start else ''}{course.end:,} steps "
+            f"on {', '.join(trial.train)}, on {here.ranks} × {here.device.type}"
+        )
+        lanes = lanes_of(here.rank, here.ranks, settings.batch_size)
+        rows = itertools.islice(shuffled(self.rows, settings.batch_size, trial.seed), start, course.end)
+        batches = (batch_of(own[lanes], self.tokenizer.ids.pad, self.used.new_ids).map(as_tensor) for own in rows)
+        every = Intervals(settings.log_every, settings.valid_every or self.epoch, settings.checkpoint_every)
+        never_better = Watch(best=-math.inf)  # The keeper holds the best weights, so they need no checkpoint.
+        for event in train_loop(
+            self.step,
+            batches,
+            course,
+            every,
+            self._validate,
+            self._save,
+            never_better,
+            start,
+            here.rank,
+            here.interrupted,
+        ):
+            if isinstance(event, Validated):
+                self.keeper.see(event.step, event.scores)
+            yield event
+
+    def finish(self) -> Outcome:
+        """Tests the weights that were best on dev, and stores them unless they are a baseline's."""
+        best, split = self.keeper.go_back_to_best(), self.dataset.test
+        tested = self._predictions(split, self._rows(split, self.trial.test))
+        if self.trial.model == self.job.model.origin and isinstance(self.model.encoder, Encoder):
+            with self.used.whole():
+                self.keeper.store_model(best, self.tokenizer.files, self.rate)
+        results = {code: measure(self.dataset.task, true, guessed) for code, (_, true, guessed) in tested.items()}
+        collapsed = {
+            code: label for code, (_, true, guessed) in tested.items() if (label := only_answer(true, guessed))
         }
-        return {"dev": scores}
+        return Outcome(self.trial, best.step, best.dev, results, collapsed, self.rate, skips_marks=True)
 
-    def save(done: int, scores: Scores, rate: float) -> None:
-        nonlocal chosen
-        if not best or (watch.loss(scores) or 0.0) < (chosen.valid_loss or 0.0):
-            best.update({name: value.to("cpu", copy=True) for name, value in model.state_dict().items()})
-            chosen = replace(chosen, step=done, valid=scores, valid_loss=watch.loss(scores))
-        chosen = replace(chosen, tokens_per_second=rate)
+    def _validate(self) -> Scores:
+        task, metric, found = self.dataset.task, self.dataset.metric, self._predictions(self.dataset.dev, self.dev)
+        return {
+            "dev": {
+                code: Score(loss, measure(task, true, guessed)[metric], 0.0, len(true))
+                for code, (loss, true, guessed) in found.items()
+            }
+        }
 
-    yield Started(trial, course.end)
-    yield Notice(f"{trial.name}: {course.end:,} steps on {', '.join(trial.train)}, on {ranks} × {device.type}")
-    rows = itertools.islice(shuffled(train, settings.batch_size, trial.seed), course.end)
-    batches = (batch_of(own[lanes], pad, used.new_ids).map(as_tensor) for own in rows)
-    every = Intervals(settings.log_every, settings.valid_every or epoch, course.end)
-    yield from train_loop(step, batches, course, every, validate, save, watch, rank=rank)
+    def _save(self, done: int, _: Scores, rate: float) -> None:
+        self.done, self.rate = done, rate
+        if done < self.course.end:
+            self.keeper.save(done, rate)
 
-    model.load_state_dict(best)
-    tested = {code: own[1:] for code, own in predictions(dataset.test, test).items()}
-    if rank == 0 and trial.model == job.model.origin and isinstance(model.encoder, Encoder):
-        if lease:
-            lease.check()
-        with used.whole():
-            files = itertools.chain(tokenizer.files.items(), tensor_files(MODEL, model.state_dict()))
-            Checkpoints.of(job.folder / trial.name).replace_with(chosen, files)
-    collapsed = {code: label for code, both in tested.items() if (label := only_answer(*both))}
-    results = {code: measure(task, *both) for code, both in tested.items()}
-    yield Outcome(trial, chosen.step, -(chosen.valid_loss or 0.0), results, collapsed, chosen.tokens_per_second)
+    def _rows(self, split: Split, codes: Sequence[str]) -> dict[str, list[Row]]:
+        task, config = self.dataset.task, self.model.config
+        return {code: task_rows(split[code], code, task, self.tokenizer, config, self.seq_len) for code in codes}
+
+    def _predictions(self, split: Split, rows: dict[str, list[Row]]) -> dict[str, tuple[float, Labels, Labels]]:
+        """Each language's loss, true labels and predicted ones."""
+        pad, here = self.tokenizer.ids.pad, self.here
+        with self.used.whole():
+            found = {code: predict(self.step, own, pad, here.rank, here.ranks) for code, own in rows.items()}
+        return {code: (loss, [one.labels for one in split[code]], guessed) for code, (loss, guessed) in found.items()}
 
 
 def _make_step(model: TaskModel, settings: TaskTrain, ranks: int, seq_len: int) -> Step:
@@ -165,30 +179,3 @@ def _new_model(job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.d
     if isinstance(loaded.model, ForeignModel):
         return loaded.model.for_task(dataset.task, trial.seed, job.model.dropout).to(device), loaded.tokenizer
     return TaskModel.on(loaded.model, dataset.task, trial.seed, job.model.dropout).to(device), loaded.tokenizer
-
-
-@torch.no_grad()
-def predict(step: Step, rows: Sequence[Row], pad: int, rank: int = 0, ranks: int = 1) -> tuple[float, list[list[str]]]:
-    """The mean loss, and each example's labels. The ranks share the work, and all get the result."""
-    model = step.model.eval()
-    assert isinstance(model, TaskModel)
-    task, found, loss = model.task, {}, 0.0
-    for group in itertools.islice(in_groups([len(row.tokens) for row in rows], step.pass_tokens), rank, None, ranks):
-        batch = batch_of([rows[index] for index in group], pad).map(lambda part: as_tensor(part).to(model.device))
-        with hardware.autocast(model.device, step.precision):
-            logits = model.logits(batch).float()
-        loss += task_loss(task, logits, batch.labels).item()
-        for index, own in zip(
-            group, (logits[..., 0] if task.kind == "regression" else logits.argmax(-1)).tolist(), strict=True
-        ):
-            found[index] = [
-                str(x) if task.kind == "regression" else task.labels[x] for x in own[: len(rows[index].positions)]
-            ]
-    model.train()
-    shares = [(loss, found)] * ranks
-    if ranks > 1:
-        distributed.all_gather_object(shares, (loss, found))
-    labels: list[list[str]] = [[] for _ in range(rows[-1].example + 1)]
-    for index, own in sorted(item for _, share in shares for item in share.items()):
-        labels[rows[index].example] += own
-    return sum(own for own, _ in shares) / max(1, sum(x != IGNORED for row in rows for x in row.labels)), labels

@@ -7,20 +7,20 @@ from typing import Any
 from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
-from xlm_platform.job import Job
+from xlm_platform.layout import SEARCH
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.plots import label
 from xlm_platform.search.proposals import Proposals, known_points
 from xlm_platform.search.ranking import Ranked, ranked, verdict
-from xlm_platform.search.records import Scoring, Trial, Trials
+from xlm_platform.search.records import Scoring, SearchRecord, Trial, Trials
 from xlm_platform.search.report import PAGE, WINNER, report_files
 from xlm_platform.search.setting import Setting, settle
 from xlm_platform.search.space import Space, settings_at
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
 from xlm_platform.train.run import fixed_settings, refuse_changes
 from xlm_platform.workplace import at_work
 
-RECORD = "search.json"
 _FIXED = (
     "search.score",
     "search.equal",
@@ -30,13 +30,6 @@ _FIXED = (
     "evaluate.",
 )
 _MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-
-
-@dataclass(frozen=True)
-class SearchRecord:
-    settings: dict[str, Any]
-    digests: dict[str, str]
-    mlflow_run_id: str
 
 
 @dataclass(frozen=True)
@@ -55,9 +48,9 @@ def tune(job: Job) -> Searched:
     """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
     folder, space = job.folder, Space.of(job)
     points = known_points(space, job.search)
-    with at_work(job, RECORD) as (runtime, lease):
+    with at_work(job, SEARCH) as (runtime, lease):
         setting, trials = settle(job, space, folder, runtime.map, points), Trials(folder / "trials", lease)
-        settings, stored = _settings(job, setting), (folder / RECORD).read_record(SearchRecord)
+        settings, stored = _settings(job, setting), (folder / SEARCH).read_record(SearchRecord)
         digests = setting.digests
         if stored and trials.all():
             refuse_changes(job, stored.settings, settings)
@@ -65,7 +58,7 @@ def tune(job: Job) -> Searched:
                 raise UserError(f"{folder} was searched on other text. Put it back, or use name=OTHER.")
             digests = stored.digests | digests
         with Tracker(job, stored.mlflow_run_id if stored else None) as parent:
-            (folder / RECORD).write_record(SearchRecord(settings, digests, parent.run_id))
+            (folder / SEARCH).write_record(SearchRecord(settings, digests, parent.run_id))
             parent.parameters(job_parameters(job))
             ended = _run(setting, trials, Proposals(space, job.search, trials, setting.scoring.sign), parent, runtime)
             return _conclude(job, space, setting.scoring, ended, parent)

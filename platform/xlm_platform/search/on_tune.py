@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ from ray import tune
 
 from xlm_models.errors import UserError
 from xlm_platform.embedded import environment
-from xlm_platform.job import Job
 from xlm_platform.nodes import live_nodes
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.proposals import Proposals
 from xlm_platform.search.records import Trial, Trials
 from xlm_platform.search.setting import Setting
 from xlm_platform.search.space import Point, job_at
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.signals import StopRequest
 from xlm_platform.storage import Location
 from xlm_platform.train.launch import pretraining
 from xlm_platform.train.resources import Room, room_for_trials
@@ -42,13 +44,15 @@ class Listener:
 class _Searcher(tune.search.Searcher):
     """Gives Ray Tune our proposals, and tells the listener what becomes of them."""
 
-    def __init__(self, proposals: Iterator[Trial], job: Job, listener: Listener, log: Path | None) -> None:
+    def __init__(
+        self, proposals: Iterator[Trial], job: Job, listener: Listener, log: Path | None, stop: StopRequest
+    ) -> None:
         super().__init__()
-        self.proposals, self.job, self.listener, self.log = proposals, job, listener, log
+        self.proposals, self.job, self.listener, self.log, self.stop = proposals, job, listener, log, stop
         self.known: dict[str, Trial] = {}
 
     def suggest(self, trial_id: str) -> Any:
-        if (trial := next(self.proposals, None)) is None:
+        if self.stop.made() or (trial := next(self.proposals, None)) is None:
             return self.FINISHED
         self.known[trial_id] = trial
         self.listener.started(trial)
@@ -59,7 +63,8 @@ class _Searcher(tune.search.Searcher):
             self.listener.measured(self.known[trial_id], step, metrics)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        self.listener.ended(self.known[trial_id], f"Its process died. Ray's log is {self.log}" if error else None)
+        if not self.stop.made():  # Else it is left as its record has it.
+            self.listener.ended(self.known[trial_id], f"Its process died. Ray's log is {self.log}" if error else None)
 
     def get_state(self) -> dict[str, Any]:
         """Ray Tune stores its searcher in three ways. A search resumes from the trials' records instead."""
@@ -76,15 +81,18 @@ def run_trials(
 ) -> None:
     job, nodes = setting.job, live_nodes().values()
     room = room_for_trials(job.cluster, nodes, _worker_counts(setting, proposals), proposals.most * job.search.seeds)
-    searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, listener, runtime.log)
+    stop, flag = StopRequest(), job.folder / f"stop-{uuid.uuid4().hex}"
+    searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, listener, runtime.log, stop)
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """A larger trial only drives a Ray Train run, whose workers have their own."""
         own: dict[str, float] = {"CPU": room.cpus, "GPU": int(room.gpu)} if config["workers"] == 1 else {"memory": 1}
         return tune.PlacementGroupFactory([own])
 
-    trainable = tune.with_parameters(_trainable, setting=setting, trials=trials, room=room)
-    with environment(_VARIABLES | {"TUNE_MAX_PENDING_TRIALS_PG": str(room.trials)}):
+    trainable = tune.with_parameters(_trainable, setting=setting, trials=trials, room=room, flag=flag)
+    with environment(_VARIABLES | {"TUNE_MAX_PENDING_TRIALS_PG": str(room.trials)}), stop:
+        stop.listen()
+        stop.callback(flag.remove)
         tune.Tuner(
             tune.with_resources(trainable, resources),
             # Reused, a process imports torch once for all of its trials.
@@ -95,7 +103,7 @@ def run_trials(
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
-            run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0),
+            run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0, callbacks=[_PassOn(stop, flag)]),
         ).fit()
 
 
@@ -115,24 +123,55 @@ def _workers_at(job: Job, point: Point) -> int:
     return 1
 
 
-def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: Room) -> None:
+class _Raised:
+    """Whether a file is there, by which the command tells its trials to save and stop. It looks once a second."""
+
+    def __init__(self, flag: Location) -> None:
+        self.flag, self.raised, self.looked_at = flag, False, 0.0
+
+    def __call__(self) -> bool:
+        if not self.raised and time.monotonic() - self.looked_at > 1:
+            with suppress(OSError):
+                self.looked_at, self.raised = time.monotonic(), self.flag.exists()
+        return self.raised
+
+
+class _PassOn(tune.Callback):
+    """Raises the flag once the command has had a signal."""
+
+    def __init__(self, stop: StopRequest, flag: Location) -> None:
+        self.stop, self.flag, self.raised = stop, flag, False
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if not self.raised and self.stop.made():
+            self.flag.write(b"")
+            self.raised = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: Room, flag: Location) -> None:
     import torch
 
-    from xlm_platform.search.trial import run_trial
+    from xlm_platform.finetune.worker import Rank
+    from xlm_platform.search.trial import Paused, run_trial
     from xlm_platform.train.worker import work
 
-    device = torch.device("cuda:0" if room.gpu and config["workers"] == 1 else "cpu")
+    here = Rank(torch.device("cuda:0" if room.gpu and config["workers"] == 1 else "cpu"), interrupted=_Raised(flag))
     torch.set_num_threads(room.cpus)
     reports, sent = [], time.monotonic()
 
     def train(run: Any, resume: Any, quick: Any) -> Generator[Any, None, None]:
         if config["workers"] == 1:
-            yield from work(run, resume, device, quick=quick)
-            return
-        workers = room.workers(config["workers"])
-        with Runtime(Location.of(run.job.storage)) as runtime:
-            runtime.start()
-            yield from supervised(pretraining(run, resume, quick), workers, runtime)
+            yield from work(run, resume, here.device, quick=quick, interrupted=here.interrupted)
+        else:
+            workers = room.workers(config["workers"])
+            with Runtime(run.job.root) as runtime:
+                runtime.start()
+                yield from supervised(pretraining(run, resume, quick), workers, runtime, lambda _: here.interrupted())
+        if here.interrupted():
+            raise Paused
 
     def report(step: int, metrics: dict[str, float]) -> None:
         """Each report waits for Ray Tune's loop, so they go in bundles."""
@@ -143,5 +182,5 @@ def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: R
             reports.clear()
             sent = time.monotonic()
 
-    run_trial(setting, trials, config["trial"], train, report, device)
+    run_trial(setting, trials, config["trial"], train, report, here)
     tune.report({"reports": reports})

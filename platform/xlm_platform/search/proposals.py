@@ -10,7 +10,7 @@ from typing import Any
 from xlm_models.errors import UserError
 from xlm_platform.search.records import Trial, Trials
 from xlm_platform.search.space import MAX_POINTS, Point, Space
-from xlm_platform.search_section import Range, Search
+from xlm_platform.settings.search import Range, Search
 
 DEFAULT_POINTS = 20
 

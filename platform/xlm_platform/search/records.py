@@ -17,6 +17,13 @@ EIGHTHS = 8
 
 
 @dataclass(frozen=True)
+class SearchRecord:
+    settings: dict[str, Any]
+    digests: dict[str, str]
+    mlflow_run_id: str
+
+
+@dataclass(frozen=True)
 class Scoring:
     """The same for every trial."""
 

@@ -10,13 +10,13 @@ from typing import Any
 import jinja2
 from ruamel.yaml import YAML
 
-from xlm_platform.job import Job
 from xlm_platform.search import plots
 from xlm_platform.search.ranking import Ranked, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.space import Space, job_at
-from xlm_platform.search_section import Range
-from xlm_platform.storage import scrubbed
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.search import Range
+from xlm_platform.uris import scrubbed
 
 PAGE, TABLE, WINNER = "report.html", "trials.csv", "best.yaml"
 

@@ -12,13 +12,14 @@ from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.quick import QuickMeasures, probe_data
 from xlm_platform.evaluate.spans import choose_spans
 from xlm_platform.evaluate.task_data import load_dataset
-from xlm_platform.job import Job, Source
-from xlm_platform.jobfile import load
 from xlm_platform.mapping import Map
 from xlm_platform.search.records import Scoring
 from xlm_platform.search.space import Point, Space, job_at, settings_at
+from xlm_platform.settings.common import Source
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import load
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage import Location
-from xlm_platform.task_job import FinetuneJob
 from xlm_platform.train.estimate import estimate
 from xlm_platform.train.origin import origin_of
 from xlm_platform.train.run import Run
@@ -48,7 +49,7 @@ class Setting:
 
 
 def settle(job: Job, space: Space, folder: Location, run: Map, known: list[Point] | None = None) -> Setting:
-    cache, points = Cache.under(Location.of(job.storage)), space.preparations(known)
+    cache, points = Cache.under(job.root), space.preparations(known)
     corpora = _prepare_all(job, points, run)
     if not (made := [corpus for corpus in corpora.values() if isinstance(corpus, Corpus)]):
         raise UserError(str(next(iter(corpora.values()))))

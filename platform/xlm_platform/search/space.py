@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from xlm_models.errors import UserError
-from xlm_platform.job import Job
-from xlm_platform.jobfile import UnknownSetting, load_job
-from xlm_platform.search_section import Range
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.mistakes import UnknownSetting
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.search import Range
 
 MAX_POINTS, MAX_PREPARATIONS = 10_000, 200
 _RANGE_VALUES = 6

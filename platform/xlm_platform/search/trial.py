@@ -5,26 +5,25 @@ import math
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from xlm_models.errors import UserError
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.evaluate.task_data import load_dataset
-from xlm_platform.finetune import worker as finetuning
 from xlm_platform.finetune.results import Outcome, table_of, trials_of
-from xlm_platform.jobfile import load, load_job
+from xlm_platform.finetune.worker import Rank, work
 from xlm_platform.search.records import EIGHTHS, RUNGS, Trial, Trials, falls_behind
 from xlm_platform.search.setting import Setting, cost, planned
 from xlm_platform.search.space import job_at
-from xlm_platform.task_job import FinetuneJob
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import load, load_job
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.estimate import estimate
 from xlm_platform.train.events import Event, Measured, Progress, Saved, Validated, main_scores
+from xlm_platform.train.pretrained import load_model
 from xlm_platform.train.run import Run
 
 _CALIBRATION_STEPS = 12
@@ -32,77 +31,94 @@ Train = Callable[[Run, Checkpoint | None, QuickMeasures | None], Generator[Event
 Report = Callable[[int, dict[str, float]], None]
 
 
-def run_trial(
-    setting: Setting, trials: Trials, trial: Trial, train: Train, report: Report, device: torch.device
-) -> Trial:
-    trial = trials.get(trial)
-    start = time.monotonic() - trial.seconds
+class Paused(Exception):
+    """The search was asked to stop, and the trial has saved."""
 
-    def store(own: Trial) -> Trial:
-        return trials.put(replace(own, seconds=time.monotonic() - start))
 
+def run_trial(setting: Setting, trials: Trials, trial: Trial, train: Train, report: Report, here: Rank) -> Trial:
+    attempt = _Attempt(setting, trials, trials.get(trial), report)
     try:
-        return store(_train_and_score(setting, trials, store, trial, train, report, device))
+        return attempt.run(train, here)
     except UserError as error:
-        return store(replace(trials.get(trial), status="failed", score=None, reason=str(error)))
+        return attempt.store(status="failed", score=None, reason=str(error))
+    except Paused:
+        return attempt.store()
     except Exception as error:  # It may be the cluster's fault, so the trial stays open for the next launch.
         traceback.print_exc()
-        return store(replace(trials.get(trial), reason=f"{type(error).__name__}: {error}"))
+        return attempt.store(reason=f"{type(error).__name__}: {error}")
 
 
-def _train_and_score(
-    setting: Setting,
-    trials: Trials,
-    store: Callable[[Trial], Trial],
-    trial: Trial,
-    train: Train,
-    report: Report,
-    device: torch.device,
-) -> Trial:
-    scoring, steps = setting.scoring, trial.planned_steps or _steps(setting, trial, train)
-    run = replace(_run(setting, trial, steps), lease=trials.lease)
-    every, plan = run.job.train.valid_every, estimate(run)
-    rungs = {rung * every: rung for rung in RUNGS if setting.job.search.asha and rung * every < steps}
-    trial = store(replace(trial, planned_steps=steps, parameters=plan.parameters, reason=None))
-    resume = run.checkpoints.resumable(print)
-    if resume and resume.record.step == steps and not setting.task:  # Killed before its score was stored.
-        run.checkpoints.root.remove()
-        resume = None
-    quick = replace(setting.quick, layer=run.job.evaluate.layer, steps=frozenset({*rungs, steps}))
+class _Attempt:
+    """Takes a trial from where its record and its checkpoints have it."""
 
-    def scored(step: int, scores: dict[str, float]) -> Trial:
+    def __init__(self, setting: Setting, trials: Trials, trial: Trial, report: Report) -> None:
+        self.setting, self.trials, self.trial, self.report = setting, trials, trial, report
+        self.start, self.flops_a_step = time.monotonic() - trial.seconds, 0.0
+
+    def store(self, **changes: Any) -> Trial:
+        self.trial = self.trials.put(replace(self.trial, seconds=time.monotonic() - self.start, **changes))
+        return self.trial
+
+    def run(self, train: Train, here: Rank) -> Trial:
+        setting, steps = self.setting, self.trial.planned_steps or _steps(self.setting, self.trial, train)
+        run = replace(_run(setting, self.trial, steps), lease=self.trials.lease)
+        every, plan = run.job.train.valid_every, estimate(run)
+        rungs = {rung * every: rung for rung in RUNGS if setting.job.search.asha and rung * every < steps}
+        quick = replace(setting.quick, layer=run.job.evaluate.layer, steps=frozenset({*rungs, steps}))
+        self.flops_a_step = plan.flops / steps
+        self.store(planned_steps=steps, parameters=plan.parameters, reason=None)
+
+        resume = run.checkpoints.resumable(print)
+        is_trained = resume and resume.record.step == steps
+        with closing(
+            _scored_again(resume, quick, here) if resume and is_trained else train(run, resume, quick)
+        ) as events:
+            for step, scores in self._scores(events, run):
+                if step == steps or step in rungs:
+                    self._score(step, scores)
+                if step in rungs and self._falls_behind(rungs[step]):
+                    return self.store(status="stopped", reason=f"Not in the best third at step {step:,}.")
+        if setting.task:
+            self._score(steps, _fine_tuned(setting.task, run, here))
+        if self.trial.steps != steps:
+            raise UserError(f"It ended with no {setting.scoring.name}, which its objectives cannot give.")
+        return self.store(status="finished")
+
+    def _scores(self, events: Iterable[Event], run: Run) -> Iterator[tuple[int, dict[str, float]]]:
+        """Each step's scores by language. The other events are dealt with here."""
+        name = self.setting.scoring.name
+        for event in events:
+            match event:
+                case Progress(step, loss):
+                    self.report(step, {"train/loss": loss, "train/tokens_per_second": event.tokens_per_second})
+                case Saved(step):
+                    self.store()  # For its seconds.
+                    run.prune(step)
+                case Measured(step, measures) if name in measures:
+                    yield step, measures[name]
+                case Validated(step, scores) if name == "loss":
+                    yield step, {code: score.loss for code, score in main_scores(scores).items()}
+
+    def _score(self, step: int, scores: dict[str, float]) -> None:
+        scoring = self.setting.scoring
         if missing := [code for code in scoring.languages if not math.isfinite(scores.get(code, math.nan))]:
             raise UserError(f"At step {step:,} its {scoring.name} in {missing[0]} is not a number.")
-        summary = scoring.summary(scores)
-        report(step, {f"score/{name}": value for name, value in summary.items()})
-        languages = {code: scores[code] for code in scoring.languages}
-        return replace(
-            trial,
-            score=summary["all"],
-            summary=summary,
-            languages=languages,
-            steps=step,
-            flops=plan.flops * step / steps,
+        summary, languages = scoring.summary(scores), {code: scores[code] for code in scoring.languages}
+        self.report(step, {f"score/{name}": value for name, value in summary.items()})
+        self.store(
+            score=summary["all"], summary=summary, languages=languages, steps=step, flops=self.flops_a_step * step
         )
 
-    with closing(train(run, resume, quick)) as events:
-        for event in events:
-            if isinstance(event, Progress):
-                report(event.step, {"train/loss": event.loss, "train/tokens_per_second": event.tokens_per_second})
-            if isinstance(event, Saved):
-                store(trial)  # For its seconds.
-                run.prune(event.step)
-            if (found := _scores_in(event, scoring.name)) and found[0] in (*rungs, steps):
-                trial = scored(*found)
-                if rung := rungs.get(found[0]):
-                    trial = store(replace(trial, rungs=trial.rungs | {rung: trial.summary["all"]}))
-                    if falls_behind(trial, rung, trials.all(), scoring.sign):
-                        return replace(trial, status="stopped", reason=f"Not in the best third at step {found[0]:,}.")
-    if setting.task:
-        trial = scored(steps, _fine_tuned(setting.task, run, device))
-    if trial.steps != steps:
-        raise UserError(f"It ended with no {scoring.name}, which its objectives cannot give.")
-    return replace(trial, status="finished")
+    def _falls_behind(self, rung: int) -> bool:
+        trial = self.store(rungs=self.trial.rungs | {rung: self.trial.summary["all"]})
+        return falls_behind(trial, rung, self.trials.all(), self.setting.scoring.sign)
+
+
+def _scored_again(last: Checkpoint, quick: QuickMeasures, here: Rank) -> Generator[Event, None, None]:
+    """For a trial that was cut off after its last save."""
+    yield Validated(last.record.step, last.record.valid)
+    if quick:
+        yield Measured(last.record.step, quick(load_model(last.folder, here.device)))
 
 
 def _run(setting: Setting, trial: Trial, steps: int | None = None, folder: str = "", **train: int) -> Run:
@@ -134,18 +150,13 @@ def _tokens_per_second(setting: Setting, trial: Trial, train: Train) -> float:
     return median
 
 
-def _scores_in(event: Event, name: str) -> tuple[int, dict[str, float]] | None:
-    if isinstance(event, Measured) and name in event.measures:
-        return event.step, event.measures[name]
-    if isinstance(event, Validated) and name == "loss":
-        return event.step, {code: score.loss for code, score in main_scores(event.scores).items()}
-    return None
-
-
-def _fine_tuned(task: FinetuneJob, run: Run, device: torch.device) -> dict[str, float]:
+def _fine_tuned(task: FinetuneJob, run: Run, here: Rank) -> dict[str, float]:
     settings: dict[str, Any] = task.model_dump(exclude_unset=True) | {"storage": run.folder.name, "name": "task"}
     job = load(FinetuneJob, settings | {"model": settings["model"] | {"from": run.folder.name}})
     dataset = load_dataset(job.task)
-    events = finetuning.work(job, dataset, trials_of(job, dataset), device)
-    table = table_of([event for event in events if isinstance(event, Outcome)], dataset)
+    trials = trials_of(job, dataset)
+    outcomes = [event for event in work(job, dataset, trials, here) if isinstance(event, Outcome)]
+    if len(outcomes) < len(trials):
+        raise Paused
+    table = table_of(outcomes, dataset)
     return {code: own[dataset.metric] or 0.0 for code, own in table.languages.items()}

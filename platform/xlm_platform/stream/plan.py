@@ -8,7 +8,7 @@ one range of them.
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -163,20 +163,18 @@ class Plan:
         (start, end), lanes = self.span_bounds(step), self.batch_size(step)
         before, after = self._quota(start), self._quota(end)
         counts = {track: new for track in after if (new := after[track] - before[track]).any()}
-        # Objectives take turns evenly. TLM's lengths come in a shuffled order.
-        owned = [
-            [t for t, new in counts.items() if t.objective == name for _ in range(new.sum() // lanes)]
-            for name in self.objectives
-        ]
+        steps = self._turns({track: int(new.sum()) // lanes for track, new in counts.items()}, start, end)
+        return [Part(t, np.sort(steps[t]), before[t], spread(new, len(steps[t]))) for t, new in counts.items()]
+
+    def _turns(self, counts: dict[Track, int], start: int, end: int) -> dict[Track, list[int]]:
+        """Which steps of a span each track gets. Objectives take turns evenly, and TLM's lengths are shuffled."""
+        owned = [[t for t, n in counts.items() if t.objective == name for _ in range(n)] for name in self.objectives]
         turns, steps = spread(np.array(list(map(len, owned))), end - start)[:, 0], defaultdict(list)
         for index, tracks in enumerate(owned):
-            for track, own in zip(
-                tracks,
-                np.random.default_rng([self.seed, start, index]).permutation(np.flatnonzero(turns == index)),
-                strict=True,
-            ):
-                steps[track].append(start + own)
-        return [Part(t, np.sort(steps[t]), before[t], spread(new, len(steps[t]))) for t, new in counts.items()]
+            places = np.random.default_rng([self.seed, start, index]).permutation(np.flatnonzero(turns == index))
+            for track, place in zip(tracks, places, strict=True):
+                steps[track].append(start + place)
+        return steps
 
     def rows_before(self, step: int) -> Rows:
         """In all steps before this one."""
@@ -189,13 +187,16 @@ class Plan:
             )
         return rows
 
-    def tokens_before(self, step: int) -> dict[str, int]:
-        """Each language's, then each pair's, in the objectives that the run has."""
-        tokens: dict[str, int] = defaultdict(int)
+    def rows_by_source(self, step: int, weight: Callable[[Track], int] = lambda _: 1) -> dict[str, int]:
+        """Before this step: each language's, then each pair's, in the objectives that the run has."""
+        totals: dict[str, int] = defaultdict(int)
         for track, rows in self.rows_before(step).items():
             for source, count in zip(self.sources(track), rows.tolist(), strict=True):
-                tokens[source] += count * track.length
-        return dict(tokens)
+                totals[source] += count * weight(track)
+        return dict(totals)
+
+    def tokens_before(self, step: int) -> dict[str, int]:
+        return self.rows_by_source(step, lambda track: track.length)
 
     def _quota(self, step: int) -> Rows:
         """The rows before a step that starts a span."""
@@ -213,15 +214,13 @@ class Plan:
     def _with_stage(self, rows: Rows, stage: Stage, step: int) -> Rows:
         """Quotas within quotas: steps go to objectives, an objective's to lengths, and a length's rows to sources."""
         rows = dict(rows)
-        for name, steps in zip(
-            self.objectives, quota(np.array(list(self.objectives.values())), step - stage.start), strict=True
-        ):
+        by_objective = quota(np.array(list(self.objectives.values())), step - stage.start)
+        for name, steps in zip(self.objectives, by_objective, strict=True):
             shares = self._shares(stage, name)
             for length, own, count in zip(self._lengths(name), shares, quota(shares.sum(1), steps), strict=True):
                 if count:
-                    rows[Track(name, length)] = rows[Track(name, length)] + quota(
-                        own / own.sum(), count * stage.batch_size
-                    )
+                    track = Track(name, length)
+                    rows[track] = rows[track] + quota(own / own.sum(), count * stage.batch_size)
         return rows
 
     def _lengths(self, objective: str) -> list[int]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from xlm_models.errors import UserError
 from xlm_platform.console import note
-from xlm_platform.storage import Damaged, Location, without_secrets
+from xlm_platform.storage import Damaged, Location
 from xlm_platform.tracking.server import Server, may_pass
+from xlm_platform.uris import without_secrets
 
 RETRY_SECONDS, _TRIES = 10.0, 60
 

@@ -5,12 +5,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import xlm_models
-from xlm_models.tokenizers import Kind
+from xlm_models.config import VocabularyKind
 
 _MODEL_REQUIREMENTS = ("torch", "numpy", "pyarrow", "safetensors", "sentencepiece", "protobuf")
 
 
-def save_pyfunc(exported: Path, width: int, vocabulary: Kind, target: Path) -> None:
+def save_pyfunc(exported: Path, width: int, vocabulary: VocabularyKind, target: Path) -> None:
     import mlflow.pyfunc
     import numpy as np
     from mlflow.models import ModelSignature

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from xlm_models.errors import UserError
-from xlm_platform.storage import Location, without_secrets
+from xlm_platform.layout import ARTIFACTS
+from xlm_platform.storage import Location
+from xlm_platform.uris import without_secrets
 
 # MLflow reads these when it is imported, which is why this package imports it late.
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_LOGGING_LEVEL": "ERROR"}
@@ -178,7 +180,5 @@ class Server:
             if found.lifecycle_stage != "active":
                 raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set tracking.experiment.")
             return found.experiment_id
-        artifacts = (
-            None if self.uri.startswith("http") else (storage / "mlflow-artifacts").name
-        )  # A server has its own.
+        artifacts = None if self.uri.startswith("http") else (storage / ARTIFACTS).name  # A server has its own.
         return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import re
 import tempfile
 import time
@@ -10,23 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from xlm_models.errors import UserError
-from xlm_models.tokenizers import Kind
-from xlm_platform.job import BaseJob
-from xlm_platform.storage import SQLITE, Location, without_secrets
+from xlm_models.config import VocabularyKind
+from xlm_platform.settings.common import BaseJob
 from xlm_platform.tracking.outbox import Entry, Outbox
 from xlm_platform.tracking.pyfunc import save_pyfunc
 from xlm_platform.tracking.server import Prune, Server
-
-
-def tracking_uri(storage: Location, configured: str | None) -> str:
-    if uri := configured or os.environ.get("MLFLOW_TRACKING_URI"):
-        return uri
-    if not storage.is_local:
-        raise UserError(
-            f"MLflow's database cannot live on {storage}. Set tracking.uri to a server or to sqlite:///FILE."
-        )
-    return f"{SQLITE}{storage.path}/mlflow.db"
+from xlm_platform.tracking.store import follow_move, tracking_uri
+from xlm_platform.uris import without_secrets
 
 
 def metric_name(code: str) -> str:
@@ -46,8 +35,8 @@ class Tracker:
     """An MLflow run, new or reopened, that is closed with the right status when the `with` block ends."""
 
     def __init__(self, job: BaseJob, run_id: str | None = None) -> None:
-        storage = Location.of(job.storage)
-        server = Server(tracking_uri(storage, job.tracking.uri), storage, job.tracking.experiment, job.name, run_id)
+        follow_move(uri := tracking_uri(job))
+        server = Server(uri, job.root, job.tracking.experiment, job.name, run_id)
         self.run_id, self._outbox = server.run_id, Outbox(server, job.folder / "outbox")
         self._child: str | None = None
         self._post("start", job.name)
@@ -101,7 +90,7 @@ class Tracker:
         """Has `prune` spare the registered models, and marks the checkpoints that it did not leave."""
         self._post("prune", prune)
 
-    def model(self, step: int, width: int, vocabulary: Kind, export: Callable[[Path], None]) -> None:
+    def model(self, step: int, width: int, vocabulary: VocabularyKind, export: Callable[[Path], None]) -> None:
         """The Hugging Face folder that `export` writes, as a pyfunc model."""
 
         def write(target: Path) -> None:

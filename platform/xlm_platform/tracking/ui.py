@@ -12,19 +12,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xlm_models.errors import UserError
-from xlm_platform.storage import SQLITE, without_secrets
+from xlm_platform.settings.common import BaseJob
 from xlm_platform.tracking.server import QUIET
+from xlm_platform.tracking.store import follow_move, tracking_uri
+from xlm_platform.uris import SQLITE, without_secrets
 
 
-def serve_ui(uri: str, port: int, on_ready: Callable[[str], object]) -> None:
+def serve_ui(job: BaseJob, port: int, on_ready: Callable[[str], object]) -> None:
     """Until this process is interrupted."""
-    if uri.startswith("http"):
+    if (uri := tracking_uri(job)).startswith("http"):
         on_ready(without_secrets(uri))
         return
     if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE)).exists():
         raise UserError(
             f"There is no MLflow database at {uri.removeprefix(SQLITE)}. Give the job file or its storage folder."
         )
+    follow_move(uri)
     with mlflow_server(uri, port) as server:
         on_ready(f"http://127.0.0.1:{port}")
         server.wait()

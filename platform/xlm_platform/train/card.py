@@ -17,7 +17,7 @@ _PLAIN = "\nThe tokenizer needs sacremoses, and composed (NFC) text, which is wh
 _UNIGRAM = "\nLoad the tokenizer with `AutoTokenizer`, which keeps the normalisation that the model was trained with.\n"
 
 
-def model_card(config: EncoderConfig, tokenizer: Tokenizer, record: Record | None) -> str:
+def model_card(config: EncoderConfig, tokenizer: Tokenizer, record: Record | None, lang: str | None) -> str:
     # The hub takes only ISO 639 codes under `language`.
     languages = sorted(
         {
@@ -38,13 +38,13 @@ def model_card(config: EncoderConfig, tokenizer: Tokenizer, record: Record | Non
             "",
             f"The {config.layout} layout with {config.layers} layers of width {config.width}, a vocabulary of "
             f"{config.vocab_size:,} and {config.parameters:,} parameters. It takes up to {config.max_len} tokens.",
-            _usage(config, tokenizer),
+            _usage(config, tokenizer, lang),
             *(_training(record, record.plan) if record and record.plan else []),
         ]
     )
 
 
-def _usage(config: EncoderConfig, tokenizer: Tokenizer) -> str:
+def _usage(config: EncoderConfig, tokenizer: Tokenizer, lang: str | None) -> str:
     carried = isinstance(tokenizer, BpeTokenizer) and tokenizer.words.all_scripts
     head = (
         "MaskedLM" if not config.task else f"{'Token' if config.task.kind == 'tagging' else 'Sequence'}Classification"
@@ -57,9 +57,9 @@ def _usage(config: EncoderConfig, tokenizer: Tokenizer) -> str:
         'inputs = tokenizer("Habari ya asubuhi.", return_tensors="pt")',
     ]
     notes = _CARRIED if carried else _PLAIN if tokenizer.kind == "bpe" else _UNIGRAM
-    if config.languages:
+    if lang:
         code.append('inputs["langs"] = inputs["input_ids"] * 0 + model.config.lang2id[LANGUAGE]')
-        notes += "\n**Always pass `langs`.** Without it, as in the pipelines, the language embeddings are skipped.\n"
+        notes += f"\n**Without `langs`, as in the pipelines, all text is read as {_as_text(lang)}.**\n"
     if "clm" in config.objectives:
         notes += "\nTo continue text, use `xlm generate`. transformers' `generate` is no CLM decoding for XLM.\n"
     return "\n".join(["", "```python", *code, "logits = model(**inputs).logits", "```", notes])
@@ -78,8 +78,11 @@ def _training(record: Record, plan: Plan) -> list[str]:
         "|---|--:|---|--:|--:|--:|",
     ]
     for name, count in tokens.items():
-        as_text = re.sub(r"[^\w-]", lambda match: f"&#{ord(match[0])};", name)
         scores = [(objective, own[name]) for objective, own in record.valid.items() if name in own]
         cells = [f"{objective} | {s.loss:.2f} | {s.unigram_loss:.2f} | {s.accuracy:.1%}" for objective, s in scores]
-        lines += [f"| {as_text} | {count / sum(tokens.values()):.2%} | {own} |" for own in cells or [" | | | "]]
+        lines += [f"| {_as_text(name)} | {count / sum(tokens.values()):.2%} | {own} |" for own in cells or [" | | | "]]
     return [*lines, ""]
+
+
+def _as_text(name: str) -> str:
+    return re.sub(r"[^\w-]", lambda match: f"&#{ord(match[0])};", name)

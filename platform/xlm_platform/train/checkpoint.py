@@ -7,7 +7,7 @@ so it exists only once it is complete. Any number of workers can read it.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import xxhash
@@ -28,14 +28,14 @@ Loaded = TypeVar("Loaded")
 class Record:
     step: int
     config: EncoderConfig
-    plan: Plan | None  # None after fine-tuning.
-    corpus_digest: str
-    valid: Scores  # Empty unless this step was validated.
-    valid_loss: float | None  # The one that the run watches.
-    stale: int  # Validations since the best.
-    early_stopping: bool
-    tokens_per_second: float
-    files: dict[str, str]
+    plan: Plan | None = None  # Fine-tuning has none.
+    corpus_digest: str = ""
+    valid: Scores = field(default_factory=dict)  # Empty unless this step was validated.
+    valid_loss: float | None = None  # The one that the run watches.
+    stale: int = 0  # Validations since the best.
+    early_stopping: bool = False
+    tokens_per_second: float = 0.0
+    files: dict[str, str] = field(default_factory=dict)
     shards: int = 1  # How many ranks each wrote their rows of every tensor.
 
 
@@ -47,6 +47,8 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint | None":
         record = (folder / RECORD).read_record(Record)
+        if record and not record.files:
+            raise Damaged(f"{folder / RECORD} names no files.")
         return cls(folder, record) if record else None
 
     @property
@@ -136,8 +138,10 @@ class Checkpoints:
         (self.folder(record.step) / RECORD).write_record(record)
 
     def replace_with(self, record: Record, files: Iterable[tuple[str, bytes]]) -> None:
-        self.root.remove()
+        """The others go only once it is whole."""
+        self._remove([record.step])
         self.commit(replace(record, files=self.write_files(record.step, files)))
+        self._remove(step for step in self._steps() if step != record.step)
 
     def best(self, step: int) -> Checkpoint | None:
         """The one with the lowest validation loss, up to `step`."""

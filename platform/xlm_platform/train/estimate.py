@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xlm_models.config import CPU_LOGITS, GPU_LOGITS
 from xlm_platform.train.run import Run
-from xlm_platform.train.stages import rows_used, source_rows
+from xlm_platform.train.stages import source_rows
 
 REFERENCE_GPU_BYTES = 80 * 10**9
 # Up to 4 passes are about as good as new text, and by 16 little is left to gain (Muennighoff et al., 2023).
@@ -60,7 +60,8 @@ class Estimate:
 
 def estimate(run: Run) -> Estimate:
     config, plan, corpus = run.config, run.plan, run.corpus
-    used, sizes = rows_used(plan, plan.end), source_rows(plan, corpus)
+    sizes = source_rows(plan, corpus)
+    used = dict.fromkeys(sizes, 0) | plan.rows_by_source(plan.end)
     passes = {name: used[name] / sizes[name] for name in used}
     weights = [(stage.end - stage.start) * stage.batch_size for stage in plan.stages]
     shares = {

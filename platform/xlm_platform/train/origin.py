@@ -6,8 +6,8 @@ from typing import Any
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer
-from xlm_platform.job import Job
-from xlm_platform.jobfile import load_job
+from xlm_platform.settings.load import load_job
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.train.stored_model import find_model, find_vocabulary
 

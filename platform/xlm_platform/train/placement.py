@@ -3,9 +3,10 @@
 Placement groups ask the questions: only Ray knows what is free, and an autoscaler takes one that waits as demand.
 """
 
+import functools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
@@ -16,7 +17,7 @@ from xlm_platform.nodes import is_growing, live_nodes
 from xlm_platform.train.resources import Workers
 
 SECONDS_FOR_AN_AUTOSCALER = 20.0  # To react to new demand.
-_SECONDS_TO_PLACE = 3
+_SECONDS_TO_PLACE, _SECONDS_BETWEEN_LOOKS = 3, 2
 _SECONDS_TO_GATHER = 120  # Nodes come one by one, and each change of workers costs a restart.
 
 
@@ -48,24 +49,36 @@ def _wait(needed: PlacementGroup, workers: Workers, least: int, patient: bool) -
             )
 
 
-class Lookout:
-    """Watches for room for the workers that a run lacks. Begin it once the others are placed."""
+class Lookout(ExitStack):
+    """Watches for a node that leaves, and for room for the workers that a run lacks."""
 
-    def __init__(self, spare: list[PlacementGroup]) -> None:
-        self.spare = spare
-        self.first_seen: float | None = None
+    def __init__(self, workers: Workers, most: int) -> None:
+        super().__init__()
+        self.workers, self.most, self.change = workers, most, ""
+        self._looked_at = self._room_since = 0.0
 
-    @classmethod
-    @contextmanager
-    def of(cls, workers: Workers, most: int) -> Iterator["Lookout"]:
-        with _groups(workers, most - workers.count) as spare:
-            yield cls(spare)
-
-    def sees_room(self) -> bool:
-        if not (placed := _placed(self.spare)):
+    def sees_a_change(self, nodes: set[str]) -> bool:
+        """Ask only once the workers are placed, on `nodes`, or it would take their room."""
+        if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return False
-        self.first_seen = self.first_seen or time.monotonic()
-        return placed == len(self.spare) or time.monotonic() - self.first_seen > _SECONDS_TO_GATHER
+        self._looked_at = time.monotonic()
+        if nodes - live_nodes().keys():
+            self.change = "A node is leaving. Saving, to go on without it."
+        elif self._sees_room():
+            self.change = "There is room for more workers. Saving, to go on with them."
+        if self.change:
+            note(self.change)
+        return bool(self.change)
+
+    @functools.cached_property
+    def _spare(self) -> list[PlacementGroup]:
+        return self.enter_context(_groups(self.workers, self.most - self.workers.count))
+
+    def _sees_room(self) -> bool:
+        if not (placed := _placed(self._spare)):
+            return False
+        self._room_since = self._room_since or time.monotonic()
+        return placed == len(self._spare) or time.monotonic() - self._room_since > _SECONDS_TO_GATHER
 
 
 @contextmanager

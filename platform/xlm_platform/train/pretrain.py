@@ -4,19 +4,19 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from xlm_platform.console import note
 from xlm_platform.corpus.summary import summarise
-from xlm_platform.job import Job
+from xlm_platform.layout import PRETRAINING
 from xlm_platform.runtime import Runtime
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.tracking.tracker import Tracker
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.display import shown
 from xlm_platform.train.estimate import estimate, memory_bytes
 from xlm_platform.train.events import Measured, Score, Scores, main_scores
 from xlm_platform.train.logbook import log_corpus, log_event, parameters_of
-from xlm_platform.train.run import RECORD, Run, stored_run
+from xlm_platform.train.run import Run, stored_run
 from xlm_platform.train.setup import Setup
 from xlm_platform.workplace import at_work
 
@@ -45,7 +45,7 @@ class Trained:
 def pretrain(job: Job) -> Trained:
     setup = Setup.of(job)  # First, so that a mistake leaves no empty run behind.
     job = setup.job
-    with at_work(job, RECORD) as (runtime, lease):
+    with at_work(job, PRETRAINING) as (runtime, lease):
         stored = stored_run(job)
         run = replace(Run.planned(job, setup.corpus(runtime.map), stored, setup.origin), lease=lease)
         with Tracker(job, stored.mlflow_run_id if stored else None) as tracker:
@@ -59,6 +59,7 @@ def pretrain(job: Job) -> Trained:
             last, model = run.checkpoints.listed()[-1], run.checkpoints.chosen(note, verify=False)
             assert model is not None
             tracker.model(model.record.step, run.config.width, run.corpus.vocabulary.kind, partial(_export, model))
+            runtime.close()  # While the tracker exports the model.
     best = run.checkpoints.best(last.record.step)
     return Trained(
         run=run.folder.name,
@@ -86,12 +87,15 @@ def _train(run: Run, runtime: Runtime, tracker: Tracker) -> None:
         note(warning)
     quick = run.quick_measures()
     runtime.start()
-    from xlm_platform.train.launch import on_ray, pretraining  # Ray reads its settings when it is imported.
+    # Ray reads its settings when it is imported.
+    from xlm_platform.train.launch import Remaining, on_ray, pretraining
 
-    def remaining() -> tuple[int, Any] | None:
+    def remaining() -> Remaining | None:
         run.check_lease()
         resume = verified.pop() if verified else run.checkpoints.resumable(note)
-        return None if run.is_over(resume) else (resume.record.step if resume else 0, pretraining(run, resume, quick))
+        return (
+            None if run.is_over(resume) else Remaining(resume and resume.record.step, pretraining(run, resume, quick))
+        )
 
     memory = partial(memory_bytes, run, gpu_bytes=None)
     events = on_ray(remaining, run.job.cluster, min(run.plan.batch_sizes), runtime, memory)

@@ -9,6 +9,7 @@ from xlm_models.heads import Model
 from xlm_models.huggingface.folder import load_model_from, save_folder
 from xlm_models.inference import Pretrained
 from xlm_models.tokenizers import Tokenizer
+from xlm_platform.corpus.codes import matching
 from xlm_platform.storage import Location
 from xlm_platform.train.card import model_card
 from xlm_platform.train.checkpoint import Checkpoint, Record
@@ -20,7 +21,7 @@ def read_weights(found: Checkpoint | Exported) -> Model:
     return read_model(found) if isinstance(found, Checkpoint) else load_model_from(found.folder)
 
 
-def load_model(name: str | Path, device: torch.device | None = None) -> Pretrained:
+def load_model(name: str | Path | Location, device: torch.device | None = None) -> Pretrained:
     found = find_model(name)
     return Pretrained(read_weights(found).to(device or _best_device()), found.tokenizer())
 
@@ -38,12 +39,11 @@ def load_any(name: str, device: torch.device | None = None) -> Pretrained:
     return load_model(name, device)
 
 
-def export_model(name: str | Path | Location, folder: Path, overwrite: bool = False) -> None:
+def export_model(name: str | Path | Location, folder: Path, overwrite: bool = False, lang: str | None = None) -> None:
     check_target(folder, overwrite)
     found = find_model(name)
-    write_export(
-        read_weights(found), found.tokenizer(), found.record if isinstance(found, Checkpoint) else None, folder
-    )
+    record = found.record if isinstance(found, Checkpoint) else None
+    write_export(read_weights(found), found.tokenizer(), record, folder, lang)
 
 
 def check_target(folder: Path, overwrite: bool) -> None:
@@ -53,12 +53,16 @@ def check_target(folder: Path, overwrite: bool) -> None:
         )
 
 
-def write_export(model: Model, tokenizer: Tokenizer, record: Record | None, folder: Path) -> None:
+def write_export(
+    model: Model, tokenizer: Tokenizer, record: Record | None, folder: Path, lang: str | None = None
+) -> None:
+    languages = model.config.languages
+    lang = (lang or matching("en", languages) or languages[0]) if languages else None
     try:
-        save_folder(model, tokenizer, folder)
+        save_folder(model, tokenizer, folder, lang)
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
-    (folder / "README.md").write_text(model_card(model.config, tokenizer, record), encoding="utf-8")
+    (folder / "README.md").write_text(model_card(model.config, tokenizer, record, lang), encoding="utf-8")
 
 
 def _best_device() -> torch.device:

@@ -1,8 +1,7 @@
-"""The Ray Train side of a run: its workers, their devices and their process group."""
+"""Inside a Ray Train worker: its device, its process group, and the word to stop."""
 
 import os
 import socket
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,10 +10,8 @@ from typing import Any
 import psutil
 import ray
 import torch
-from ray.train import FailureConfig, RunConfig, ScalingConfig, get_context
-from ray.train.backend import Backend
+from ray.train import get_context
 from ray.train.collective import broadcast_from_rank_zero
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from torch import distributed
 
 from xlm_models.errors import UserError
@@ -22,46 +19,32 @@ from xlm_platform.train.resources import Workers
 from xlm_platform.train.supervisor import Placed, Work
 
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)  # The other ranks wait while rank 0 takes measures.
-_WORKER_VARIABLES = {
-    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
-    # Ray Train runs the loop on a thread, where glibc's extra arenas would give large tensors back to the system.
-    "MALLOC_ARENA_MAX": "1",
-}
 
 
-def fit(work: Work, workers: Workers, scratch: str, supervisor: Any) -> None:
-    """Train to the end, and `put` each rank's node, rank 0's events and any rank's UserError to the supervisor."""
+def run_rank(work: Work, workers: Workers, supervisor: Any) -> None:
+    """`put`s this rank's node, rank 0's events and any rank's UserError to the supervisor."""
+    rank = get_context().get_world_rank()
+    torch.set_num_threads(max(1, int(workers.cpus)))
+    try:
+        ray.get(supervisor.put.remote(Placed(ray.get_runtime_context().get_node_id())))
+        with _plain_words(workers.gpu), _process_group(rank, workers.count, device := _device(workers.gpu)):
+            interrupted = _Interrupted(supervisor.wait_for_interruption.remote() if rank == 0 else None)
+            for event in work(device, rank, workers.count, interrupted):
+                if rank == 0:
+                    ray.get(supervisor.put.remote(event))
+            interrupted.settle()
+    except UserError as error:
+        ray.get(supervisor.put.remote(error))
+        raise
 
-    def on_each_rank() -> None:
-        rank = get_context().get_world_rank()
-        torch.set_num_threads(max(1, int(workers.cpus)))
-        try:
-            ray.get(supervisor.put.remote(Placed(ray.get_runtime_context().get_node_id())))
-            with _plain_words(workers.gpu), _process_group(rank, workers.count, device := get_device()):
-                interrupted = _Interrupted(supervisor.wait_for_interruption.remote() if rank == 0 else None)
-                for event in work(device, rank, workers.count, interrupted):
-                    if rank == 0:
-                        ray.get(supervisor.put.remote(event))
-                interrupted.settle()
-        except UserError as error:
-            ray.get(supervisor.put.remote(error))
-            raise
 
-    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # It would end the workers while they save.
-    TorchTrainer(
-        on_each_rank,
-        torch_config=_NoProcessGroup(),
-        scaling_config=ScalingConfig(
-            num_workers=workers.count, use_gpu=workers.gpu, resources_per_worker=workers.bundle
-        ),
-        # Under a new name and with no retry, because Ray Train would go on from a state that is out of date.
-        run_config=RunConfig(
-            name=uuid.uuid4().hex,
-            storage_path=scratch,
-            worker_runtime_env={"env_vars": _WORKER_VARIABLES},
-            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-        ),
-    ).fit()
+def _device(gpu: bool) -> torch.device:
+    if not gpu:
+        return torch.device("cpu")
+    from ray.train.torch import get_device  # It takes seconds to import.
+
+    torch.cuda.set_device(device := get_device())
+    return device
 
 
 class _Interrupted:
@@ -105,23 +88,9 @@ def _plain_words(gpu: bool) -> Iterator[None]:
         ) from error
 
 
-class _SharedDevices(Backend):
-    share_cuda_visible_devices = True
-
-
-class _NoProcessGroup(TorchConfig):
-    """Ray's own process group has a store that listens on every interface, with no token. We make ours instead."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedDevices
-
-
 @contextmanager
 def _process_group(rank: int, ranks: int, device: torch.device) -> Iterator[None]:
     """Its store listens only on the address that Ray uses, which is loopback for an embedded Ray."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     if ranks == 1:
         yield
         return

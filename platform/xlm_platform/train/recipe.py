@@ -10,8 +10,9 @@ from xlm_models.errors import UserError
 from xlm_models.objectives import MASK_RATE
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.temperature import normalised
-from xlm_platform.job import Job
-from xlm_platform.schedule import Schedule, highest
+from xlm_platform.schedule import Schedule
+from xlm_platform.settings.places import highest
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.stream.plan import Phase, Plan, chunk_rows, span_length
 from xlm_platform.train.stages import next_stages, pair_rows
 
@@ -20,7 +21,7 @@ TRAINED_LR_FACTOR = 0.5
 
 @dataclass(frozen=True)
 class Recipe:
-    """Beside these, a recipe has its layout below, and some defaults of the job file in job.RECIPE_DEFAULTS."""
+    """Beside these, a recipe has its layout below, and some of the job file's defaults in RECIPE_DEFAULTS."""
 
     peak_lr: Callable[[int, int, float, int], float]  # From layers, width, tokens a step, and steps.
     warm_up_part: int = 10  # One step in so many,

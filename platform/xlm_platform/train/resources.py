@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from xlm_models.errors import UserError
-from xlm_platform.job import Cluster
+from xlm_platform.settings.common import Cluster
 
 Nodes = Collection[Mapping[str, float]]
 

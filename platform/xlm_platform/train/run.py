@@ -10,8 +10,10 @@ from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.quick import QuickMeasures
-from xlm_platform.job import BaseJob, Job
+from xlm_platform.layout import PRETRAINING
 from xlm_platform.lease import Lease
+from xlm_platform.settings.common import BaseJob
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage import Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
@@ -20,7 +22,6 @@ from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.train.origin import Origin
 from xlm_platform.train.stopping import Watch
 
-RECORD = "run.json"
 _SHARDED_PARAMETERS = 10**9
 
 # These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
@@ -96,7 +97,7 @@ class Run:
 
     @property
     def cache(self) -> Cache:
-        return Cache.under(Location.of(self.job.storage))
+        return Cache.under(self.job.root)
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -136,7 +137,7 @@ class Run:
 
     def store(self, mlflow_run_id: str) -> None:
         self.check_lease()
-        (self.folder / RECORD).write_record(self.record(mlflow_run_id))
+        (self.folder / PRETRAINING).write_record(self.record(mlflow_run_id))
 
 
 def stored_run(job: Job) -> RunRecord | None:
@@ -144,8 +145,8 @@ def stored_run(job: Job) -> RunRecord | None:
     folder = job.folder
     if not Checkpoints.of(folder).any():
         return None
-    if (stored := (folder / RECORD).read_record(RunRecord)) is None:
-        raise UserError(f"{folder} has checkpoints but no {RECORD}. Restore that file, or use another name.")
+    if (stored := (folder / PRETRAINING).read_record(RunRecord)) is None:
+        raise UserError(f"{folder} has checkpoints but no {PRETRAINING}. Restore that file, or use another name.")
     refuse_changes(job, stored.settings, fixed_settings(job))
     # A phase that no checkpoint has entered is not yet the past, so a mistaken train.steps can be taken back.
     reached = max((checkpoint.record.step for checkpoint in Checkpoints.of(folder).listed()), default=1)

@@ -14,7 +14,7 @@ from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Record
 from xlm_platform.train.events import Saved, Scores
 from xlm_platform.train.run import Run
 from xlm_platform.train.stopping import Watch
-from xlm_platform.train.tensors import tensor_files
+from xlm_platform.train.tensors import on_the_host, tensor_files
 
 
 class Saver:
@@ -32,12 +32,19 @@ class Saver:
         for earlier in self.writing:  # One copy at a time.
             earlier.result()
         run, watch = self.run, self.watch
-        standing = (scores, watch.loss(scores), watch.stale, watch.patience > 0)
-        record = Record(done, run.config, run.plan, run.corpus.digest, *standing, rate, {}, self.step.share.ranks)
-        copies = {
-            prefix: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            for prefix, tensors in [(MODEL, self.step.weights()), (OPTIMIZER, self.step.state_dict())]
-        }
+        record = Record(
+            step=done,
+            config=run.config,
+            plan=run.plan,
+            corpus_digest=run.corpus.digest,
+            valid=scores,
+            valid_loss=watch.loss(scores),
+            stale=watch.stale,
+            early_stopping=watch.patience > 0,
+            tokens_per_second=rate,
+            shards=self.step.share.ranks,
+        )
+        copies = {MODEL: on_the_host(self.step.weights()), OPTIMIZER: on_the_host(self.step.state_dict())}
         self.writing.append(self.thread.submit(self._write, record, copies))
 
     def finished(self, wait: bool = False) -> Iterator[Saved]:

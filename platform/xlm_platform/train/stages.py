@@ -1,15 +1,17 @@
 """The batch size and the mixture of each stretch of a run: alpha, weights, late languages and the cap on passes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.temperature import capped, normalised, temperature_shares
-from xlm_platform.job import Data, Job
-from xlm_platform.schedule import Schedule, offset
+from xlm_platform.schedule import Schedule
+from xlm_platform.settings.places import offset
+from xlm_platform.settings.pretraining import Data, Job
 from xlm_platform.stream.plan import Plan, Stage
 
 _STAIRS = 8  # A ramp goes in stairs, because each new batch size is compiled anew on a GPU.
@@ -38,51 +40,77 @@ def source_rows(plan: Plan, corpus: Corpus) -> dict[str, float]:
     return languages | {name: sum(rows.values()) for name, rows in plan.pair_rows.items()}
 
 
-def rows_used(plan: Plan, step: int) -> dict[str, int]:
-    used = dict.fromkeys([*plan.codes, *plan.pair_rows], 0)
-    for track, rows in plan.rows_before(step).items():
-        for source, count in zip(plan.sources(track), rows.tolist(), strict=True):
-            used[source] += count
-    return used
+class _Stretch(NamedTuple):
+    start: int
+    end: int
+    batch_size: int
+    alpha: float
+
+    @property
+    def rows(self) -> int:
+        return (self.end - self.start) * self.batch_size
+
+
+class _Source(NamedTuple):
+    """A language or a pair."""
+
+    size: float  # What alpha is applied to.
+    joins_at: int
+    rows_left: float  # Under data.max_passes.
 
 
 def next_stages(job: Job, corpus: Corpus, plan: Plan) -> list[Stage]:
     """Up to train.steps. After earlier phases they go on with the last batch size and alpha, and all languages."""
-    data, end = job.data, job.train.steps
-    start, budget = plan.end if plan.phases else 0, source_rows(plan, corpus)
-    rows, alpha = Schedule.of(job.train.batch_size, 0, end), Schedule.of(data.alpha, 0, end)
-    joins = {code: round(offset(place, end)) for code, place in data.join_at.items()}
-    used = rows_used(plan, start) if start else {}
-    if start:
-        rows, alpha, joins = Schedule([0], [plan.batch_size(start - 1)]), Schedule([0], alpha.values[-1:]), {}
-    bounds = sorted({start, end, *(step for step in [*_stairs(rows), *_stairs(alpha), *joins.values()] if step < end)})
-    steps = [(first, last, round(rows.at(first))) for first, last in pairwise(bounds)]
+    data, start = job.data, plan.end if plan.phases else 0
+    joins = {} if start else {code: round(offset(place, job.train.steps)) for code, place in data.join_at.items()}
+    stretches = _stretches(job, plan, start, joins.values())
+    one_pass, used = source_rows(plan, corpus), plan.rows_by_source(start) if start else {}
 
-    def mixtures(sizes: Mapping[str, float], of_steps: float) -> list[dict[str, float]]:
-        sides = {name: corpus.pairs[name].languages if name in plan.pair_rows else [name] for name in sizes}
-        since = {name: max(joins.get(code, 0) for code in own) for name, own in sides.items()}
-        left = {name: max(0.0, (data.max_passes or 0) * budget[name] - used.get(name, 0)) for name in sizes}
-        mixed = []
-        for first, last, batch_size in steps:
-            present = {name: size for name, size in sizes.items() if since[name] <= first}
-            if sizes and not present:
-                raise UserError(f"data.join_at leaves none of {', '.join(list(sizes)[:5])} for step {first:,}.")
-            shares = _weighted(data, present) or temperature_shares(present, alpha.at((first + last) // 2))
-            if data.max_passes and of_steps:
-                here = of_steps * (last - first) * batch_size
-                to_come = of_steps * sum((b - a) * n for a, b, n in steps if a >= first)
-                shares = _within(shares, left, here, to_come, data.max_passes)
-                left |= {name: left[name] - share * here for name, share in shares.items()}
-            mixed.append(dict.fromkeys(sizes, 0.0) | shares)
-        return mixed
+    def source(name: str, codes: Sequence[str], tokens: int, lines: int) -> _Source:
+        left = max(0.0, (data.max_passes or 0) * one_pass[name] - used.get(name, 0))
+        return _Source(tokens if data.unit == "tokens" else lines, max(joins.get(code, 0) for code in codes), left)
 
-    by_tokens, tlm = data.unit == "tokens", plan.objectives.get("tlm", 0.0)
     languages = {
-        code: own.train_tokens if by_tokens else max(1, own.train_lines) for code, own in corpus.languages.items()
+        code: source(code, [code], own.train_tokens, max(1, own.train_lines)) for code, own in corpus.languages.items()
     }
-    pairs = {name: sum(n * (b if by_tokens else 1) for b, n in own.items()) for name, own in plan.pair_rows.items()}
-    both = zip(steps, mixtures(languages, 1 - tlm), mixtures(pairs, tlm), strict=True)
-    return [Stage(*stretch, shares, pair_shares) for stretch, shares, pair_shares in both]
+    pairs = {
+        name: source(
+            name, corpus.pairs[name].languages, sum(n * length for length, n in own.items()), sum(own.values())
+        )
+        for name, own in plan.pair_rows.items()
+    }
+    tlm = plan.objectives.get("tlm", 0.0)
+    mixtures = _mixtures(data, languages, stretches, 1 - tlm), _mixtures(data, pairs, stretches, tlm)
+    return [
+        Stage(own.start, own.end, own.batch_size, *shares) for own, *shares in zip(stretches, *mixtures, strict=True)
+    ]
+
+
+def _stretches(job: Job, plan: Plan, start: int, joins: Iterable[int]) -> list[_Stretch]:
+    """A new one begins at each stair of the batch size or of alpha, and where a language joins."""
+    end = job.train.steps
+    rows, alpha = Schedule.of(job.train.batch_size, 0, end), Schedule.of(job.data.alpha, 0, end)
+    if start:
+        return [_Stretch(start, end, plan.batch_size(start - 1), alpha.values[-1])]
+    bounds = sorted({0, end, *(step for step in [*_stairs(rows), *_stairs(alpha), *joins] if step < end)})
+    return [_Stretch(a, b, round(rows.at(a)), alpha.at((a + b) // 2)) for a, b in pairwise(bounds)]
+
+
+def _mixtures(
+    data: Data, sources: Mapping[str, _Source], stretches: Sequence[_Stretch], of_steps: float
+) -> Iterator[dict[str, float]]:
+    """The sources' shares in each stretch. `of_steps` is the part of the steps that draws on them."""
+    left = {name: source.rows_left for name, source in sources.items()}
+    for index, stretch in enumerate(stretches):
+        present = {name: source.size for name, source in sources.items() if source.joins_at <= stretch.start}
+        if sources and not present:
+            raise UserError(f"data.join_at leaves none of {', '.join(list(sources)[:5])} for step {stretch.start:,}.")
+        shares = _weighted(data, present) or temperature_shares(present, stretch.alpha)
+        if data.max_passes and of_steps:
+            here, to_come = of_steps * stretch.rows, of_steps * sum(later.rows for later in stretches[index:])
+            shares = _within(shares, left, here, to_come, data.max_passes)
+            left |= {name: left[name] - share * here for name, share in shares.items()}
+        yield dict.fromkeys(sources, 0.0) | shares
 
 
 def _stairs(schedule: Schedule) -> list[int]:

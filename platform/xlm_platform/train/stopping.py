@@ -13,12 +13,11 @@ class Watch:
     names: Sequence[str] | None = None  # The languages or pairs that count. None: all of the main objective's.
     best: float = math.inf
     stale: int = 0
-    by_accuracy: bool = False  # Fine-tuning goes by its metric, and has that in the place of accuracy.
 
     def loss(self, scores: Scores) -> float | None:
         first = {name: score for own in reversed(scores.values()) for name, score in own.items()}
         counted = {name: first[name] for name in self.names if name in first} if self.names else main_scores(scores)
-        return (-mean_of(counted, "accuracy") if self.by_accuracy else mean_of(counted)) if counted else None
+        return mean_of(counted) if counted else None
 
     def see(self, scores: Scores) -> bool:
         """Whether these are the best so far."""

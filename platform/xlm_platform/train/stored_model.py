@@ -16,7 +16,7 @@ from xlm_models.tokenizers.learn_bpe import needs_all_scripts
 from xlm_platform.console import console, note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.corpus.formats import read_lines
-from xlm_platform.jobfile import is_hub_name
+from xlm_platform.settings.paths import is_hub_name
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
 

@@ -88,7 +88,7 @@ class Supervisor:
 
     def fit(self, work: Work, workers: Workers, scratch: str) -> None:
         try:
-            from xlm_platform.train.ranks import fit  # Here, so that the driver never waits for these imports.
+            from xlm_platform.train.trainer import fit  # Here, so that the driver never waits for these imports.
 
             fit(work, workers, scratch, ray.get_runtime_context().current_actor)
         finally:

@@ -63,3 +63,8 @@ def empty_model(checkpoint: Checkpoint) -> Model:
 
 def read_model(checkpoint: Checkpoint) -> Model:
     return model_class(checkpoint.config).from_weights(checkpoint.config, read_tensors(checkpoint, MODEL))
+
+
+def on_the_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies, which training may then leave behind."""
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -13,33 +13,41 @@ from xlm_models.heads import LanguageModel, Model
 from xlm_models.objectives import Pairs, make_batch
 from xlm_models.step import as_tensor, sum_over_ranks
 from xlm_models.unigram import unigram_p
-from xlm_platform.corpus.encode import in_buckets
-from xlm_platform.corpus.manifest import read_counts, read_tokens
+from xlm_platform.corpus.encode import in_buckets, pair_ends
+from xlm_platform.corpus.manifest import Language, Pair, read_counts, read_tokens
 from xlm_platform.stream.batches import Stream, language_rows
 from xlm_platform.stream.plan import Track
 from xlm_platform.train.events import Score, Scores
+
+
+def _held_out_pairs(stream: Stream, pair: Pair, most_tokens: int) -> list[np.ndarray]:
+    """The rows of each bucket, each twice, to go both ways."""
+    vocabulary = stream.corpus.vocabulary
+    tokens = read_tokens(stream.cache, pair.valid_path, vocabulary)
+    ends = pair_ends(tokens, vocabulary.ids)
+    enough = ends[: ends.searchsorted(most_tokens // 2) + 1].max(initial=0)
+    buckets = in_buckets(tokens[:enough], vocabulary.ids)
+    return [np.repeat(rows, 2, axis=0) for length, rows in buckets.items() if length <= stream.plan.seq_len]
+
+
+def _held_out_rows(stream: Stream, language: Language, most_tokens: int) -> np.ndarray:
+    vocabulary, length = stream.corpus.vocabulary, stream.plan.text_len
+    tokens = read_tokens(stream.cache, language.valid_path, vocabulary)[: -(-most_tokens // length) * length]
+    rows = np.pad(tokens, (0, -len(tokens) % length), constant_values=vocabulary.ids.pad).reshape(-1, length)
+    return np.pad(rows, ((0, 0), (int(stream.plan.opened), 0)), constant_values=vocabulary.ids.bos)
 
 
 def held_out_batches(
     stream: Stream, objective: str, name: str, most_tokens: int
 ) -> Iterator[tuple[Batch[np.ndarray], float]]:
     """Rows as in training but padded, and the unigram loss of their targets. The masks do not depend on the seed."""
-    cache, corpus, plan, vocabulary = stream.cache, stream.corpus, stream.plan, stream.corpus.vocabulary
+    cache, corpus, vocabulary = stream.cache, stream.corpus, stream.corpus.vocabulary
     ids, key = vocabulary.ids, xxhash.xxh3_64_intdigest(name.encode())
     if objective == "tlm":
-        pair = corpus.pairs[name]
-        tokens, paths = read_tokens(cache, pair.valid_path, vocabulary), list(pair.counts_paths)
-        ends = np.flatnonzero(tokens == ids.eos)[1::2] + 1
-        buckets = in_buckets(tokens[: ends[: ends.searchsorted(most_tokens // 2) + 1].max(initial=0)], ids)
-        groups = [
-            np.repeat(rows, 2, axis=0) for length, rows in buckets.items() if length <= plan.seq_len
-        ]  # Both ways.
+        groups, paths = _held_out_pairs(stream, corpus.pairs[name], most_tokens), [*corpus.pairs[name].counts_paths]
     else:
-        language, length = corpus.languages[name], plan.text_len
-        tokens, paths = read_tokens(cache, language.valid_path, vocabulary), [language.counts_path]
-        tokens = tokens[: -(-most_tokens // length) * length]
-        rows = np.pad(tokens, (0, -len(tokens) % length), constant_values=ids.pad).reshape(-1, length)
-        groups = [np.pad(rows, ((0, 0), (int(plan.opened), 0)), constant_values=ids.bos)]
+        language = corpus.languages[name]
+        groups, paths = [_held_out_rows(stream, language, most_tokens)], [language.counts_path]
     log_p = np.log([unigram_p(read_counts(cache, vocabulary.size, path), ids, objective == "clm") for path in paths])
     table = language_rows(corpus, objective, [name], stream.embedded)
     for number, rows in enumerate(groups):

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from xlm_models.config import TaskKind
-from xlm_platform.job import BaseJob, Sources
-from xlm_platform.schema import Codes, Count, Fraction, Number, Positive, Section, Text, Whole
+from xlm_platform.settings.common import BaseJob, Sources
+from xlm_platform.settings.fields import Codes, Count, Fraction, Number, Positive, Section, Text, Whole
 
 Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman", "entity_f1"]
 
@@ -50,6 +50,7 @@ class TaskTrain(Section):
     seeds: Annotated[Count, Field(le=100)] = 1
     log_every: Count = 20
     valid_every: Count | None = None  # Default: each epoch.
+    checkpoint_every: Count = 1000
     micro_batch: Count | None = None
     precision: Literal["fp32", "bf16", "fp16"] | None = None
     activation_checkpointing: bool = False

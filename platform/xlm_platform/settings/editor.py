@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from xlm_platform.job import BaseJob, Files, WorkerRange
+from xlm_platform.settings.common import BaseJob, Files, WorkerRange
 
 
 class _AsWritten(GenerateJsonSchema):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, StrictInt, Tag, model_validator
 
-from xlm_platform.schema import NOT_EMPTY, Codes, Count, Positive, Section, Text
+from xlm_platform.settings.fields import NOT_EMPTY, Codes, Count, Positive, Section, Text
 
 
 class Range(Section):

@@ -1,15 +1,12 @@
-"""The job file's schema. Settings are checked here, once."""
+"""The schema of a pretraining job. Settings are checked here, once."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from xlm_models.batch import OBJECTIVES, Objective
-from xlm_models.config import SIZES
-from xlm_models.tokenizers import Kind
-from xlm_platform.schedule import check_places, lowest, offset
-from xlm_platform.schema import (
+from xlm_models.config import OBJECTIVES, SIZES, Objective, VocabularyKind
+from xlm_platform.settings.common import BaseJob, Bitext, Source, Sources
+from xlm_platform.settings.fields import (
     KIND,
     NOT_EMPTY,
     NUMBER,
@@ -27,8 +24,8 @@ from xlm_platform.schema import (
     Whole,
     listed,
 )
-from xlm_platform.search_section import Search
-from xlm_platform.storage import Location, scrubbed
+from xlm_platform.settings.places import check_places, lowest, offset
+from xlm_platform.settings.search import Search
 
 # Where a recipe departs from the defaults below, which are XLM-R's.
 RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -39,30 +36,6 @@ RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
         "train": {"seq_len": 256, "clip_norm": 5.0, "weight_decay": 0.0, "patience": 10},
     }
 }
-
-
-class Files(Section):
-    path: Text
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Files) else {"path": str(value or "")}
-
-
-class Source(Files):
-    """What is left out comes from the layout."""
-
-    language: Text | None = None
-    text_field: Text | None = None
-    language_field: Text | None = None
-
-
-class Bitext(Files):
-    languages: tuple[Text, Text] | None = None
-
-
-Sources = Annotated[list[Source], BeforeValidator(lambda value: listed(value) or [])]
 
 
 class Data(Section):
@@ -99,7 +72,7 @@ class Data(Section):
 
 
 class Vocab(Section):
-    kind: Kind = "unigram"
+    kind: VocabularyKind = "unigram"
     size: Annotated[Count, Field(le=1 << 22)] | None = None  # Default: 32,000, or as many as the text can fill.
     alpha: Alpha = 0.3
     sample_bytes: Annotated[Count, Field(le=15 * 10**8)] | None = None
@@ -200,85 +173,6 @@ class Evaluate(Section):
     layer: Whole | None = None
     languages: Codes = None
     max_examples: Annotated[Count, Field(le=100_000)] = 200
-
-
-class WorkerRange(Section):
-    min: Count
-    max: Count
-
-    @model_validator(mode="after")
-    def _rises(self) -> Self:
-        if self.min > self.max:
-            raise ValueError("should have a min that is not above its max")
-        return self
-
-
-def _as_range(value: Any) -> Any:
-    return dict(zip(("min", "max"), value, strict=True)) if isinstance(value, list) and len(value) == 2 else value
-
-
-_COUNT_OR_RANGE = Discriminator(lambda value: "[range]" if isinstance(value, dict | WorkerRange) else "[number]")
-_Workers = Annotated[Annotated[Count, NUMBER] | Annotated[WorkerRange, Tag("[range]")], _COUNT_OR_RANGE]
-
-
-class Cluster(Section):
-    workers: Annotated[_Workers | None, BeforeValidator(_as_range)] = None
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    restarts: Whole = 5  # In a row, with nothing saved in between.
-
-    @property
-    def least(self) -> int | None:
-        return self.workers.min if isinstance(self.workers, WorkerRange) else self.workers
-
-    @property
-    def most(self) -> int | None:
-        return self.workers.max if isinstance(self.workers, WorkerRange) else self.workers
-
-    def check_rows(self, rows: float) -> None:
-        if (self.most or 1) > rows:
-            raise ValueError(
-                f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({self.most})"
-            )
-
-
-class Tracking(Section):
-    uri: Text | None = None
-    experiment: Text = "xlm"
-
-
-class BaseJob(Section):
-    """What pretraining and fine-tuning share."""
-
-    name: str = "run"
-    storage: Text = "runs"
-    cluster: Cluster = Cluster()
-    tracking: Tracking = Tracking()
-
-    @field_validator("name")
-    @classmethod
-    def _is_a_folder_name(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[^/\\:\x00-\x1f]{0,79}", name):
-            raise ValueError(
-                "names the run's folder: start with a letter or digit, use no / \\ or :, and 80 characters at most"
-            )
-        if name.lower() in ("prepared", "logs", "demo-text", "mlflow.db", "mlflow-artifacts"):
-            raise ValueError("is taken by the storage's own files; choose another")
-        return name
-
-    @property
-    def folder(self) -> Location:
-        return Location.of(self.storage) / self.name
-
-    def flat(self) -> dict[str, Any]:
-        """Every setting under its dotted key, with no password, since this is what gets stored."""
-        flat: dict[str, Any] = {}
-        for section, values in scrubbed(self.model_dump(mode="json")).items():
-            flat |= (
-                {f"{section}.{key}": value for key, value in values.items()}
-                if isinstance(values, dict)
-                else {section: values}
-            )
-        return flat
 
 
 class Job(BaseJob):

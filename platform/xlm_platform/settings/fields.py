@@ -36,3 +36,12 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
     )
+
+    @classmethod
+    def sections(cls) -> dict[str, type["Section"]]:
+        kinds = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
+
+    @classmethod
+    def written_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]

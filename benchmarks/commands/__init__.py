@@ -1,0 +1,1 @@
+"""How long each command takes, beside its Python function, a submitted job and its peer."""

@@ -1,0 +1,90 @@
+"""What a fine-tuning keeps: its best weights so far, and what it needs to go on after a stop."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+from pydantic import TypeAdapter
+from safetensors.torch import load
+from torch import Tensor
+
+from xlm_models.step import Step
+from xlm_platform.finetune.records import unfinished
+from xlm_platform.lease import Lease
+from xlm_platform.storage import Damaged, Location, patiently
+from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Checkpoints, Record
+from xlm_platform.train.events import Scores, mean_of
+from xlm_platform.train.tensors import on_the_host, tensor_files
+
+_BEST_WEIGHTS, _BEST = "best", "validation.json"
+
+
+@dataclass(frozen=True)
+class Best:
+    step: int
+    scores: Scores  # The task's metric stands in the place of accuracy.
+
+    @property
+    def dev(self) -> float:
+        return mean_of(self.scores["dev"], "accuracy")
+
+
+class Keeper:
+    """`digest` stands for the trial's model, data and settings: what was saved under another is not gone on from."""
+
+    def __init__(self, step: Step, trial: Location, digest: str, writes: bool, lease: Lease | None) -> None:
+        self.step, self.trial, self.digest, self.writes, self.lease = step, trial, digest, writes, lease
+        self.best: Best | None = None
+        self.best_weights: dict[str, Tensor] = {}
+
+    def see(self, step: int, scores: Scores) -> None:
+        if self.best is None or Best(step, scores).dev > self.best.dev:
+            self.best, self.best_weights = Best(step, scores), on_the_host(self.step.model.state_dict())
+
+    def save(self, done: int, rate: float) -> None:
+        groups = {
+            MODEL: on_the_host(self.step.model.state_dict()) if self.writes else {},
+            OPTIMIZER: self.step.state_dict(),
+            _BEST_WEIGHTS: self.best_weights,
+        }
+        record = Record(done, self.step.model.config, corpus_digest=self.digest, tokens_per_second=rate)
+        self._write(unfinished(self.trial), record, {_BEST: TypeAdapter(Best | None).dump_json(self.best)}, groups)
+
+    def resume(self) -> int:
+        """Loads what was saved, if anything, and gives its step."""
+        saved = None
+        with suppress(Damaged):
+            saved = unfinished(self.trial).load_newest(Checkpoint.verified, lambda _: None)
+        if not saved or saved.record.corpus_digest != self.digest:
+            return 0
+        self.step.model.load_state_dict(_tensors(saved.read_all(MODEL)))
+        self.step.load_state_dict(_tensors(saved.read_all(OPTIMIZER)))
+        self.best = TypeAdapter(Best | None).validate_json(saved.read(_BEST))
+        self.best_weights = _tensors(saved.read_all(_BEST_WEIGHTS))
+        return saved.record.step
+
+    def go_back_to_best(self) -> Best:
+        assert self.best is not None
+        self.step.model.load_state_dict(self.best_weights)
+        return self.best
+
+    def store_model(self, best: Best, vocabulary: dict[str, bytes], rate: float) -> None:
+        model = self.step.model
+        record = Record(best.step, model.config, valid=best.scores, valid_loss=-best.dev, tokens_per_second=rate)
+        self._write(Checkpoints.of(self.trial), record, vocabulary, {MODEL: model.state_dict()})
+
+    def _write(
+        self, target: Checkpoints, record: Record, files: dict[str, bytes], groups: dict[str, dict[str, Tensor]]
+    ) -> None:
+        def write() -> None:
+            if self.lease:
+                self.lease.check()
+            target.replace_with(record, chain(files.items(), *(tensor_files(*group) for group in groups.items())))
+
+        if self.writes:
+            patiently(write)
+
+
+def _tensors(files: Iterable[bytes]) -> dict[str, Tensor]:
+    return {name: tensor for content in files for name, tensor in load(content).items()}

@@ -1,0 +1,52 @@
+"""What a fine-tuning run stores, beside its models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xlm_models.config import Task
+from xlm_platform.evaluate.task_data import Dataset
+from xlm_platform.finetune.results import Outcome, Trial
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.storage import Location
+from xlm_platform.train.checkpoint import Checkpoints
+
+OUTCOME = "outcome.json"
+# These may differ between launches. The files are compared by their examples, and the model by its weights.
+_FREE = (
+    *("name", "storage", "cluster.", "tracking.", "model.baselines", "model.from"),
+    *("task.data", "task.train", "task.dev", "task.test"),
+    *("train.seed", "train.log_every", "train.checkpoint_every", "train.micro_batch"),
+)
+
+
+@dataclass(frozen=True)
+class FinetuneRecord:
+    settings: dict[str, Any]
+    mlflow_run_id: str
+
+
+def fixed_settings(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:
+    settings = {key: value for key, value in job.flat().items() if not key.startswith(_FREE)}
+    return settings | {"the examples' digest": dataset.digest}
+
+
+def outcomes_in(run: Location) -> dict[str, Outcome]:
+    """By the trial's name."""
+    return {own.base_name: found for own in run.children() if (found := (own / OUTCOME).read_record(Outcome))}
+
+
+def usable(stored: dict[str, Outcome], trials: Sequence[Trial], task: Task) -> dict[str, Outcome]:
+    """Those that these trials need not run again. One table never mixes two ways of scoring."""
+    done = {
+        trial.name: replace(outcome, trial=trial)  # The same weights may have gone by another name.
+        for trial in trials
+        if (outcome := stored.get(trial.name)) and outcome.trial.identity == trial.identity
+    }
+    recent = {name: outcome for name, outcome in done.items() if outcome.skips_marks or task.kind != "tagging"}
+    return done if len(done) == len(trials) and not recent else recent
+
+
+def unfinished(trial: Location) -> Checkpoints:
+    """What a trial that was stopped goes on from."""
+    return Checkpoints(trial / "unfinished")

@@ -1,0 +1,8 @@
+"""The names in a storage folder. Any other is that of a run or a search."""
+
+PREPARED, LOGS, DEMO_TEXT = "prepared", "logs", "demo-text"
+DATABASE, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
+TAKEN = (PREPARED, LOGS, DEMO_TEXT, DATABASE, ARTIFACTS)
+
+# The record that each kind of work keeps in its folder.
+PRETRAINING, FINETUNING, SEARCH = "run.json", "finetune.json", "search.json"
