@@ -10,7 +10,7 @@ from tests.corpus.helpers import here
 from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
 from xlm_platform import api
-from xlm_platform.lease import exclusively
+from xlm_platform.lease import Beat, exclusively
 from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.report import WINNER, report_files
 from xlm_platform.search.space import Space
@@ -73,3 +73,19 @@ def test_the_smoke_job_brings_its_own_text(tmp_path):
     job = api.init("smoke", Path(tmp_path, "job.yaml"))
     assert api.prepare(job).languages.keys() == {"en", "ru", "sw"}
     assert [path.name for path in (tmp_path / "runs" / "logs").iterdir() if path.is_dir()] == []
+
+
+@pytest.mark.parametrize(("before", "after"), [(9, 10), (10**9, 1)])
+def test_a_record_that_is_replaced_while_it_is_read_is_not_taken_for_damaged(s3, monkeypatch, before, after):
+    def open_and_replace(location):
+        monkeypatch.undo()
+        opened = location.open()
+        location.write_record(Beat("owner", after))
+        return opened
+
+    (file := Location.of(s3(f"replaced-{before}.json"))).write_record(Beat("owner", before))
+    monkeypatch.setattr(Location, "open", open_and_replace)
+    assert file.read_record(Beat).number == after
+    file.write(b'{"version": 1, "own')
+    with pytest.raises(UserError, match="damaged"):
+        file.read_record(Beat)

@@ -41,7 +41,6 @@ def close_to_the_outside(stack: ExitStack, scratch: str) -> str:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": token,
         "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray would report that reporting is off.
-        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # Else its processes outlive a killed command by a minute.
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }

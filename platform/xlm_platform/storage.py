@@ -132,7 +132,7 @@ class Location:
     def read_record(self, kind: type[Record]) -> Record | None:
         """None if there is no such file. Raises Damaged if it cannot be understood."""
         try:
-            fields = json.loads(self.read())
+            fields = self._read_json()
             if (version := fields.pop("version")) > FORMAT_VERSION:
                 raise UserError(f"{self} has format {version}, from a newer release. Upgrade xlm-platform.")
             return _adapter(kind).validate_python(fields)
@@ -140,6 +140,16 @@ class Location:
             return None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Damaged(f"{self} is damaged. Restore it from a copy.") from None
+
+    def _read_json(self) -> Any:
+        """On object storage pyarrow asks for the size and then for so many bytes. A record that is replaced in
+        between comes back cut off, so it is damaged only if it reads the same again."""
+        earlier = None
+        while (content := self.read()) != earlier:
+            with suppress(ValueError):
+                return json.loads(content)
+            earlier = content
+        return json.loads(content)
 
 
 class Damaged(UserError):

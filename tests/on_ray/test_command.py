@@ -84,12 +84,14 @@ class Shell:
             self.proxy.accept()
 
 
-def stop(process, how, seconds):
+def stop(process, how):
     """Signal the command alone, and see that all which it started ends too."""
     family = psutil.Process(process.pid).children(recursive=True)
+    if how == signal.SIGKILL:  # Ray's agents try for a minute to report that Ray has died, and only then end.
+        family = [child for child in family if "Agent" not in title(child)]
     process.send_signal(how)
     process.wait(60)
-    wait_for(lambda: not [p for p in family if alive(p)], seconds)
+    wait_for(lambda: not [p for p in family if alive(p)], 20)
     return process.communicate()[1]
 
 
@@ -99,13 +101,19 @@ def frozen(process):
     workers = []
     for child in psutil.Process(process.pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if "RayTrainWorker" in " ".join(child.cmdline()):
+            if "RayTrainWorker" in title(child):
                 child.suspend()
                 workers.append(child)
     assert workers
     yield
     for worker in workers:
         worker.resume()
+
+
+def title(process):
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
 
 
 def alive(process):
@@ -138,12 +146,14 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
     def saved():
         return max((checkpoint.record.step for checkpoint in checkpoints.listed()), default=0)
 
-    for how, seconds in [(signal.SIGKILL, 60), (signal.SIGINT, 10)]:
+    started = []
+    for how in (signal.SIGKILL, signal.SIGINT):
         before, process = saved(), shell.start("train", "job.yaml", "name=killed")
         wait_for(lambda p=process, s=before: p.poll() is not None or saved() > s)
         with frozen(process):
             assert shell.listening(psutil.Process(process.pid)) == {"127.0.0.1"}
-        told = stop(process, how, seconds)
+        started += psutil.Process(process.pid).children(recursive=True)
+        told = stop(process, how)
         assert "Traceback" not in told
         assert ("Saving after this step" in told) == (how == signal.SIGINT)
         assert before < saved() < STEPS
@@ -168,7 +178,8 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as response:
         assert json.load(response)["run"]["info"]["status"] == "FINISHED"
     assert shell.listening(psutil.Process(server.pid)) == {"127.0.0.1"}
-    stop(server, signal.SIGTERM, 10)
+    stop(server, signal.SIGTERM)
+    wait_for(lambda: not any(map(alive, started)), 90)
     shell.assert_quiet()
 
 
@@ -207,7 +218,7 @@ def test_a_search_that_is_stopped_saves_its_trials_first(shell):
     )
     trials = Trials(Location.of(shell.storage) / "paused" / "trials")
     wait_for(lambda: process.poll() is not None or trials.all())
-    told = stop(process, signal.SIGTERM, 10)
+    told = stop(process, signal.SIGTERM)
     [trial] = trials.all()
     assert (process.returncode, trial.status, trial.reason) == (130, "running", None), told
     assert Checkpoints.of(trials.root / trial.name).resumable(print).record.step > 0
