@@ -15,7 +15,7 @@ from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.report import WINNER, report_files
 from xlm_platform.search.space import Space
 from xlm_platform.storage import Location
-from xlm_platform.train.run import fixed_settings
+from xlm_platform.train.fixed import fixed_settings
 from xlm_platform.train.setup import Setup
 
 

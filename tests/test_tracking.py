@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import threading
 
@@ -10,7 +11,7 @@ from tests.train.helpers import launch
 from xlm_models.errors import UserError
 from xlm_platform.settings.common import BaseJob
 from xlm_platform.storage import Location
-from xlm_platform.tracking.store import tracking_uri
+from xlm_platform.tracking.store import follow_move, tracking_uri
 from xlm_platform.tracking.tracker import Tracker
 from xlm_platform.train.events import Saved, Score
 from xlm_platform.train.logbook import log_event, validation_metrics
@@ -151,6 +152,7 @@ def test_artifacts_follow_a_storage_that_is_moved_or_copied(job, tmp_path, reloc
         shutil.copy(f"{job.storage}/mlflow.db", old)  # Making one takes seconds.
     first = logged(old, "a")
     visitor = logged(guest, "v", uri=f"sqlite:///{old}/mlflow.db", experiment="other")
+    (old / "run").mkdir(exist_ok=True)
     relocate(old, new)
     left = sorted(old.rglob("*"))
     assert logged(new, "bb", first) == first
@@ -161,6 +163,8 @@ def test_artifacts_follow_a_storage_that_is_moved_or_copied(job, tmp_path, reloc
         ["notes/c"],
         ["notes/v"],
     ]
+    with contextlib.chdir(tmp_path):
+        follow_move("sqlite:///new/mlflow.db")
     models = client.search_logged_models([client.get_run(first).info.experiment_id])
     assert sorted(model.tags["uri"] for model in models) == [f"{new}/run/{name}" for name in ("a", "bb", "c")]
 

@@ -29,8 +29,7 @@ def carry_over(
             tensor = tensor[torch.arange(new.max_len) % old.max_len]
         elif name in ("encoder.embeddings.tokens", "head.bias") and tensor.ndim and sources:
             flat, starts = torch.tensor([t for own in sources for t in own]), np.cumsum([0, *map(len, sources[:-1])])
-            tensor = F.embedding_bag(flat, tensor.view(len(tensor), -1), torch.tensor(starts)).view(
-                -1, *tensor.shape[1:]
-            )
+            means = F.embedding_bag(flat, tensor.view(len(tensor), -1), torch.tensor(starts))
+            tensor = means.view(-1, *tensor.shape[1:])
         carried[key] = tensor
     return carried

@@ -1,6 +1,6 @@
 """The settings of the encoder and the optimizer, and what follows by arithmetic: parameters, FLOPs and memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from xlm_models.errors import UserError
@@ -82,6 +82,9 @@ class EncoderConfig:
     def causal(self) -> bool:
         """Whether it has only ever looked to the left."""
         return self.objectives == ("clm",)
+
+    def for_task(self, task: Task, dropout: float | None) -> "EncoderConfig":
+        return replace(self, task=task, dropout=self.dropout if dropout is None else dropout)
 
     def language_row(self, code: str | None) -> int:
         if code not in self.languages:

@@ -48,9 +48,8 @@ class Pretrained:
             )
         tokens = torch.tensor([row], device=self.model.device)
         positions = (tokens[0] == self.tokenizer.ids.mask).nonzero().T
-        p = self.language_model.logits(Inputs(tokens, positions, languages=self._languages(lang)))[0].softmax(-1)[
-            :, : self.tokenizer.size
-        ]
+        logits = self.language_model.logits(Inputs(tokens, positions, languages=self._languages(lang)))
+        p = logits[0].softmax(-1)[:, : self.tokenizer.size]
         best = p.topk(min(top, self.tokenizer.size))
         return [
             [Candidate(i, self.tokenizer.spelling(i), value) for i, value in zip(ids, values, strict=True)]
@@ -71,9 +70,8 @@ class Pretrained:
         for _ in range(tokens):
             window = torch.tensor([row[-max(1, config.max_len - 1) :]], device=self.model.device)
             last = window.new_tensor([[window.shape[1] - 1]])
-            logits = self.language_model.logits(Inputs(window, last, languages=languages, causal=True))[0, 0].cpu()[
-                allowed
-            ]
+            inputs = Inputs(window, last, languages=languages, causal=True)
+            logits = self.language_model.logits(inputs)[0, 0].cpu()[allowed]
             if len(row) == given:  # The text is to be continued, even if it reads like a whole line.
                 logits[0] = -torch.inf
             if temperature:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from xlm_models.heads import Model
 
-VocabularyKind = TypeVar("VocabularyKind", bound=Model)
+AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def local(tensor: Tensor) -> Tensor:
     return detached.to_local() if hasattr(detached, "to_local") else detached
 
 
-def shard(model: VocabularyKind, device: torch.device, dtype: torch.dtype) -> VocabularyKind:
+def shard(model: AnyModel, device: torch.device, dtype: torch.dtype) -> AnyModel:
     """In place, a block at a time. Between GPUs blocks travel in `dtype`, and gradients are summed in fp32.
 
     The embeddings and the head are tied, so they are one unit. A model on the meta device gets empty rows.
@@ -69,7 +69,7 @@ def shard(model: VocabularyKind, device: torch.device, dtype: torch.dtype) -> Vo
     return model.to_empty(device=device) if empty else model
 
 
-def whole(model: VocabularyKind, dtype: torch.dtype) -> VocabularyKind:
+def whole(model: AnyModel, dtype: torch.dtype) -> AnyModel:
     """A model that any rank can call by itself, under autocast to `dtype`. Every rank must call this."""
     if not is_sharded(model):
         return model

@@ -1,7 +1,5 @@
 """The encoder with a head for a task: classification, regression or tagging."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -47,7 +45,7 @@ class TaskModel(Model):
     @classmethod
     def on(cls, trained: Model, task: Task, seed: int, dropout: float | None = None) -> "TaskModel":
         """A new head on that model's encoder, whose weights it takes over. ModernBERT's keeps its dense layer."""
-        config = replace(trained.config, task=task, dropout=trained.config.dropout if dropout is None else dropout)
+        config = trained.config.for_task(task, dropout)
         head = new_head(config, task, seed).state_dict()
         if config.modern and isinstance(trained, LanguageModel):
             head |= {name: value for name, value in trained.head.state_dict().items() if name in head}

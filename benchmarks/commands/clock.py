@@ -18,6 +18,7 @@ def process(module: str, *arguments: object, status: int = 0, variables: Mapping
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(words, env={**variables, "PYTHONPATH": path}, **output) as running:
         lines = [(time.perf_counter() - start, line) for line in running.stdout or ()]
+    print(*words[2:], f"{time.perf_counter() - start:.1f} s", file=sys.__stderr__)
     if running.returncode != status:
         raise SystemExit("".join(line for _, line in lines))
     return [time.perf_counter() - start, *[moment for moment, line in lines if FIRST_STEP in line][:1]]

@@ -3,6 +3,8 @@
 Each imports only what it needs. MODEL is an export of ours, so the shape and the vocabulary are the same.
 """
 
+from __future__ import annotations
+
 import csv
 import lzma
 import os

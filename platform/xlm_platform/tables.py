@@ -26,9 +26,8 @@ if TYPE_CHECKING:
 CLEARLY_BELOW_UNIGRAM = 0.1
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-_unbounded = Console(
-    markup=False, highlight=False, emoji=False, width=10_000
-)  # A file or a log has no edge to fold at.
+# A file or a log has no edge to fold at.
+_unbounded = Console(markup=False, highlight=False, emoji=False, width=10_000)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
@@ -137,6 +136,8 @@ def show_trained(trained: Trained) -> None:
         show_measures({one.title: one.measures for one in history if one.step in (history[0].step, history[-1].step)})
     if trained.model_step != trained.step:
         out.print(f"These are the scores of step {trained.model_step:,}, the best, which is the run's model.")
+    elif trained.best_checkpoint not in (None, trained.checkpoint):
+        out.print(f"An earlier checkpoint had a lower validation loss, and loads as a model: {trained.best_checkpoint}")
     out.print(f"Step {trained.step:,}, {trained.tokens_per_second:,.0f} tokens/s. Run: {trained.run}")
 
 

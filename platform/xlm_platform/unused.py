@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -58,16 +59,22 @@ def _sweep(storage: Location, cache: Cache, remove: bool) -> Unused:
     used |= {bulk for path, own in named.items() if path not in corpora and own & used for bulk in own}  # Made with it.
     stale = [path for path, own in named.items() if own - used]
     unused = [path for path in sizes if not path.startswith("records/") and "/".join(path.split("/")[:2]) not in used]
-    for paths in (stale, unused) if remove else ():  # Records first, so that none ever points at nothing.
-        cache.at_once(lambda path: (cache.root / path).remove(), paths)
+    if remove:
+        for paths in (stale, unused):  # Records first, so that none ever points at nothing.
+            cache.at_once(lambda path: (cache.root / path).remove(), paths)
+    dropped = {own.digest: own for own in corpora.values() if own.digest not in digests}
+    return _summary(dropped.values(), {path: sizes[path] for path in unused}, remove)
+
+
+def _summary(corpora: Iterable[Corpus], sizes: dict[str, int], removed: bool) -> Unused:
     kinds = Counter[str]()
-    for path in unused:
-        kinds[path.partition("/")[0]] += sizes[path]
-    dropped = [
+    for path, size in sizes.items():
+        kinds[path.partition("/")[0]] += size
+    described = [
         UnusedCorpus(own.codes, own.vocabulary.size, sum(language.train_tokens for language in own.languages.values()))
-        for own in {own.digest: own for own in corpora.values() if own.digest not in digests}.values()
+        for own in corpora
     ]
-    return Unused(dropped, dict(kinds), len(unused), remove)
+    return Unused(described, dict(kinds), len(sizes), removed)
 
 
 def _digests_in_use(storage: Location) -> set[str]:

@@ -8,7 +8,7 @@ from pyarrow import parquet
 
 from tests.corpus.helpers import parts_of, prepare_files, sentences, write_files
 from xlm_models.errors import UserError
-from xlm_platform.corpus.gather import find
+from xlm_platform.corpus.find import find
 from xlm_platform.settings.load import load_job
 
 LINES = sentences(60)

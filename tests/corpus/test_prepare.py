@@ -105,7 +105,9 @@ def test_the_sample_has_the_temperature_shares(tmp_path):
         name: [
             line
             for shard in own
-            for line in sample_shard(cache, shard, Barred(np.empty(0, np.uint64)), [rates[name]])[0].lines
+            for line in sample_shard(cache, shard, Barred(np.empty(0, np.uint64)), [rates[name]], 1.0, "unigram")[
+                0
+            ].lines
         ]
         for name, own in shards.items()
     }

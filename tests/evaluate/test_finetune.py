@@ -22,7 +22,7 @@ from xlm_platform import api
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.task_formats import Example
 from xlm_platform.finetune import worker
-from xlm_platform.finetune.records import usable
+from xlm_platform.finetune.records import outcomes_in, usable
 from xlm_platform.finetune.results import Outcome, Trial, table_of, trials_of
 from xlm_platform.finetune.rows import batch_of, task_rows
 from xlm_platform.settings.finetuning import FinetuneJob
@@ -165,7 +165,9 @@ def test_a_stopped_trial_goes_on_to_the_same_result(pretrained, bert, tmp_path, 
     if kind != "foreign":
         weights = (api.load_model(tmp_path / name / "seed0").model.state_dict() for name in ("run", "calm"))
         assert_close(*weights, atol=0, rtol=0)
-    assert min(losses(tuned(load(FinetuneJob, job, ["name=other", "train.lr=1e-3"]))[0])) == 1
+    assert outcomes_in(job.folder) == {"seed0": outcome}
+    anew = tuned(load(FinetuneJob, job, ["name=other", "train.lr=1e-3"]))[0]
+    assert (min(losses(anew)), "starts anew" in anew[1].message) == (1, True)
 
 
 def losses_on(rank, ranks, job):

@@ -181,5 +181,10 @@ def test_measures_during_pretraining_change_nothing_and_match_the_checkpoint(sma
         launch(small_job("mistaken", "evaluate.retrieval=nowhere"))
 
 
+def test_a_table_whose_language_is_only_in_its_name_can_be_chosen(tmp_path):
+    write_files(tmp_path, {f"{code}.jsonl": [f'{{"text": "in {code}"}}'] for code in ("sw", "en")})
+    assert load_texts(str(tmp_path), ["sw"]) == {"sw": ["in sw"]}
+
+
 def test_text_to_score_is_found_under_any_code_for_its_language(django_corpus):
     assert load_texts(str(django_corpus), ["swh_Latn"]).keys() == {"sw"}

@@ -228,6 +228,13 @@ def test_faults_fail_alone_with_their_reasons(search_job, tmp_path, monkeypatch)
     assert [point.params for point in ranked(trials, setting.scoring)] == [{"fault": faults[-1]}]
 
 
+def test_a_model_that_never_saw_a_mask_gets_no_bits_per_byte(search_job, tmp_path):
+    with pytest.raises(UserError, match="For CLM alone"):
+        searched(search_job({"data.alpha": [0.5]}, "recipe=xlm", "train.objectives={clm: 1}"), tmp_path)
+    _, trials = searched(search_job({"train.objectives": [{"clm": 1}, {"mlm": 1}]}, "recipe=xlm"), tmp_path)
+    assert [trial.status for trial in trials] == ["failed", "finished"]
+
+
 def test_a_fault_of_the_cluster_leaves_the_trial_open(search_job, tmp_path):
     def lost(*_):
         raise RuntimeError("the node is gone")

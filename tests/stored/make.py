@@ -25,6 +25,7 @@ JOBS = {
     "modern": COMMON | {"recipe": "modern", "train": COMMON["train"] | {"sharded": True}, "cluster": {"workers": 2}},
     "xlm": COMMON | {"recipe": "xlm", "data": {"text": "corpus", "parallel": "bitext"}},
     "search": COMMON | {"search": {"space": {"data.alpha": [0.3, 0.7]}}, "evaluate": {"max_examples": 5}},
+    "task-search": COMMON | {"search": {"space": {"data.alpha": [0.3]}, "score": "task", "task": "task.yaml"}},
     "task": {"model": {"from": "runs/xlm-r"}, "task": {"data": "task"}, "train": {"epochs": 1, "batch_size": 4}},
 }
 
@@ -53,12 +54,13 @@ def main(folder, archive):
             trained = api.train(f"{name}.yaml")
             guesses = api.load_model(trained.run).fill_mask(TEXT, lang="en")[0]
             expected[name] = {"loss": trained.valid["sw"].loss, "guesses": {g.token: g.probability for g in guesses}}
-        expected["search"] = [trial.score for trial in api.tune("search.yaml").trials]
+        for name in ("search", "task-search"):
+            expected[name] = [trial.score for trial in api.tune(f"{name}.yaml").trials]
         expected["task"] = api.finetune("task.yaml").languages
         Path("expected.json").write_text(json.dumps(expected))
         for made_again in ("logs", "mlflow-artifacts"):
             shutil.rmtree(f"runs/{made_again}")
-        for made_again in ("mlflow.db", "search/report.html"):
+        for made_again in ("mlflow.db", "search/report.html", "task-search/report.html"):
             Path("runs", made_again).unlink()
     with tarfile.open(archive, "w:xz") as tar:
         tar.add(folder, ".")

@@ -38,7 +38,8 @@ def test_a_run_predicts_the_same_and_resumes_on_its_prepared_data_to_the_same_lo
 
 def test_a_search_and_a_fine_tuning_report_again_with_nothing_run(stored):
     folder, expected = stored
-    assert [trial.score for trial in api.tune(folder / "search.yaml").trials] == expected["search"]
+    for name in ("search", "task-search"):
+        assert [trial.score for trial in api.tune(folder / f"{name}.yaml").trials] == expected[name]
     assert api.finetune(folder / "task.yaml").languages == expected["task"]
     assert api.load_model(folder / "runs" / "task").model.config.task.labels == ("False", "True")
     assert not list(folder.glob("runs/logs/ray-*"))

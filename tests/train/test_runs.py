@@ -82,6 +82,7 @@ def test_more_steps_go_on_with_a_new_warm_up(small_job, recipe):
     ("change", "message"),
     [
         ("model.width=64", r"model\.width \(was 32, now 64\)"),
+        ("model={width: null, heads: null, parameters: 50000}", r"model\.parameters"),
         ("data.alpha=0.5", r"data\.alpha"),
         ("train.seed=1", r"train\.seed"),
         ("data.languages=[en,ru]", "the text is not the same"),

@@ -40,9 +40,8 @@ class UnigramTokenizer(Tokenizer):
         self.proto = ModelProto.FromString(model)
         self.nfkc_first = self.proto.normalizer_spec.name == NFKC_FIRST
         self._processor = SentencePieceProcessor(model_proto=model)
-        inner_mask = (
-            self._processor.piece_to_id(MASK) if self._processor.is_control(self._processor.piece_to_id(MASK)) else 0
-        )
+        mask = self._processor.piece_to_id(MASK)
+        inner_mask = mask if self._processor.is_control(mask) else 0
         self.size = len(self.proto.pieces) + (1 if inner_mask else 2)
         self.ids = SpecialIds.xlm_r(self.size, inner_mask + 1 if inner_mask else None)
         self._renumbered = np.arange(1, self.size, dtype=np.int32)
@@ -70,9 +69,8 @@ class UnigramTokenizer(Tokenizer):
 
     def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
         processor = self._processor if opens_word else self._inside_words
-        return self._renumbered[
-            processor.encode(unicodedata.normalize("NFKC", text) if self.nfkc_first else text)
-        ].tolist()
+        text = unicodedata.normalize("NFKC", text) if self.nfkc_first else text
+        return self._renumbered[processor.encode(text)].tolist()
 
     def leaves_alone(self, text: str) -> bool:
         return self._inside_words.normalize(text) == text

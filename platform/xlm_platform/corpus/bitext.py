@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.codes import as_code
+from xlm_platform.corpus.codes import as_code, halves
 from xlm_platform.corpus.formats import uncompressed
 from xlm_platform.corpus.layouts import for_testing, is_beside_the_corpus, without_split
 from xlm_platform.corpus.listing import Listed, list_files
@@ -47,7 +47,7 @@ def _recognise(
     path = uncompressed(file.location.path)
     stem, _, suffix = path.rpartition(".")
     written = without_split(stem.rpartition("/")[2]).rpartition(".")[2]
-    splits = [(written[:at], written[at + 1 :]) for at, character in enumerate(written) if character == "-"]
+    splits = halves(written)
     shaped = [pair for pair in splits if all(code in known or as_code(code) for code in pair)]
     if source.languages and not any(set(pair) == set(source.languages) for pair in splits):
         if shaped and not file.named:

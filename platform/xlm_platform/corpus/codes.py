@@ -1,7 +1,7 @@
 """Language codes are opaque to training. But paths must be told from codes, and en, eng and eng_Latn are one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _CODE = re.compile(r"(?P<code>[a-z]{2,3}([_-]([A-Z][a-z]{3}|[A-Z]{2}|rom|zaw))*)(wiki.*)?")
 _COMMON_WORDS = {"all", "cc", "dev", "doc", "mix", "old", "out", "raw", "src", "tmp", "txt", "val", "web"}
@@ -48,3 +48,12 @@ def chosen(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
 def embedded_as(code: str, embedded: Iterable[str]) -> str:
     """What to call it to a model with language embeddings."""
     return matching(code, embedded) or code
+
+
+def absent(wanted: Iterable[str] | None, among: Collection[str]) -> list[str]:
+    return [code for code in wanted or () if not _meant_by(code, list(among))]
+
+
+def halves(name: str) -> list[tuple[str, str]]:
+    """Each way to read it as a pair, since a code may hold a hyphen too."""
+    return [(name[:at], name[at + 1 :]) for at, character in enumerate(name) if character == "-"]

@@ -12,7 +12,16 @@ from xlm_models.tokenizers import SpecialIds
 from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.gather import Gathered, Key
 from xlm_platform.corpus.held_out import Barred, HeldOut, split_shard
-from xlm_platform.corpus.manifest import BUCKETS, Language, Pair, Tally, Vocabulary, read_counts, write_counts
+from xlm_platform.corpus.manifest import (
+    BUCKETS,
+    Language,
+    Pair,
+    Tally,
+    Vocabulary,
+    read_counts,
+    write_counts,
+    write_tokens,
+)
 from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, STARTS_DOCUMENT, TextShard, line_sizes
 
 
@@ -31,9 +40,7 @@ class TokenShard:
     characters: int
 
 
-def encode_shard(
-    cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred: Barred, keep: float = 1.0
-) -> TokenShard:
+def encode_shard(cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred: Barred, keep: float) -> TokenShard:
     training, rest = split_shard(cache, shard, barred, keep)
     key = key_of(shard.digest, vocabulary.digest, np.unique(rest["hash"].to_numpy()).tolist(), keep)
     if done := cache.get(TokenShard, key):
@@ -53,7 +60,7 @@ def encode_shard(
         key,
         TokenShard(
             key=key,
-            path=cache.write("tokens", ".bin", stored.astype(vocabulary.dtype).tobytes()),
+            path=write_tokens(cache, stored, vocabulary),
             counts_paths=[write_counts(cache, np.bincount(own)) for own in sides],
             tokens=len(tokens),
             rows=rows,
@@ -96,7 +103,7 @@ def finish(
         )
     lines = [side for line in held_out.lines for side in line.split("\t")]
     valid = vocabulary.tokenizer(cache).encode_stream(lines)
-    valid_path = cache.write("tokens", ".bin", valid.astype(vocabulary.dtype).tobytes())
+    valid_path = write_tokens(cache, valid, vocabulary)
 
     barred, tokens = sum(shard.barred_lines for shard in shards), int(counts.sum()) + len(valid)
     words = tokens - int(counts[ids.eos]) - len(lines)

@@ -1,6 +1,5 @@
-"""From a job's data settings to the ingested text of each language and each pair."""
+"""From a job's files to the ingested text of each language and each pair."""
 
-import difflib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,32 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from xlm_models.errors import UserError
-from xlm_platform.console import note
-from xlm_platform.corpus.bitext import find_bitext
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.codes import matching
+from xlm_platform.corpus.find import Found, check_codes, no_text
 from xlm_platform.corpus.ingest import Ingested, already_ingested, finished_rounds, ingest
 from xlm_platform.corpus.shards import SIDES, Text
-from xlm_platform.corpus.sources import RawFile, find_text, in_languages
+from xlm_platform.corpus.sources import RawFile
 from xlm_platform.mapping import Map, Work, fill
 from xlm_platform.settings.pretraining import Data
 
 MAX_VALID_LINES = 10**7  # Their hashes go to every task.
 Key = tuple[str, ...]  # A language, or a pair's two in sorted order.
 Merged = dict[Key, tuple[Text, int]]  # With the number of empty records.
-
-
-@dataclass(frozen=True)
-class Found:
-    text: list[RawFile]
-    valid: list[RawFile]
-    parallel: list[RawFile]
-    passed_over: list[str]
-    codes: set[str]  # All that the paths name, wanted or not.
-
-    @property
-    def files(self) -> list[RawFile]:
-        return [*self.text, *self.valid, *self.parallel]
 
 
 @dataclass(frozen=True)
@@ -47,33 +32,6 @@ class Gathered:
     keep: float = 1.0  # The share of it that data.max_bytes leaves.
     valid: Text | None = None  # The user's own validation text.
     order: str = "piece"  # The column whose lowest values are held out.
-
-
-def find(data: Data, storage: str) -> Found:
-    """Refuses what the paths alone show to be wrong."""
-    valid, beside_valid = find_text(data.valid, data, "data.valid")
-    ignore = {storage, *(file.location.name for file in valid)}
-    ignore |= {source.path for source in data.parallel} - {source.path for source in data.text}
-    text, passed_over = find_text(data.text, data, "data.text", ignore)
-    if both := {file.location.name for file in text} & {file.location.name for file in valid}:
-        raise UserError(f"{min(both)} is in both data.text and data.valid. Take it out of one.")
-    named = {code for file in text for code in (*file.languages, file.guess) if code}
-    parallel, beside_bitext = find_bitext(data, named)
-    named |= {code for file in parallel for code in file.languages}
-    if all(file.languages for file in text):
-        _check_settings(data, named)
-    used = {one.location.name for file in [*text, *valid, *parallel] for one in file.files}
-    text, valid, parallel = (in_languages(files, data.languages) for files in (text, valid, parallel))
-    found = Found(text, valid, parallel, sorted({*passed_over, *beside_valid, *beside_bitext} - used), named)
-    for file in found.files:
-        for one in file.files:
-            one.check_exists()
-    sizes = Counter[Key]()
-    for file in text:
-        sizes[file.languages] += file.size
-    if empty := [file for file in text if file.languages and not sizes[file.languages]]:
-        raise _no_text(empty[0], empty[0].languages[0])
-    return found
 
 
 def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gathered]:
@@ -115,7 +73,7 @@ def _ingest_all(files: list[RawFile], cache: Cache, run: Map) -> list[tuple[RawF
 def _check(found: Found, data: Data, in_tables: set[str], text: Merged, valid: Merged, parallel: Merged) -> None:
     """Refuses what shows only once the files are read."""
     present = {code for key in [*text, *parallel] for code in key}
-    _check_settings(data, in_tables | found.codes)
+    check_codes(data, in_tables | found.codes)
     if not text and not data.languages:
         raise UserError(f"{found.text[0].location} holds no text.")
     if missing := [code for code in data.languages or () if code not in present]:
@@ -138,12 +96,6 @@ def _check(found: Found, data: Data, in_tables: set[str], text: Merged, valid: M
         raise UserError(f"data.valid has over {MAX_VALID_LINES:,} lines. A few thousand for each language are plenty.")
 
 
-def tell_passed_over(names: Sequence[str]) -> None:
-    if names:
-        more = f" and {len(names) - 5:,} more (`xlm prepare --json` lists all)" if len(names) > 5 else ""
-        note(f"Not read, since they are no training text by their names: {', '.join(names[:5])}{more}")
-
-
 def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> Merged:
     """In an order that depends on content alone. A file beside its own archive counts once."""
     by_digest: dict[Key, dict[str, tuple[Text, int]]] = defaultdict(dict)
@@ -158,7 +110,7 @@ def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> Merged:
         texts, empty = zip(*(own[digest] for digest in sorted(own)), strict=True)
         merged[key] = Text.joined(texts), sum(empty)
         if not merged[key][0].shards:
-            raise _no_text(origin[key], " or ".join(key))
+            raise no_text(origin[key], " or ".join(key))
     return merged
 
 
@@ -169,23 +121,3 @@ def _spread_over_sizes(ranked: Sequence[Key]) -> list[Key]:
         order.append(ranked[place := int(distance.argmax())])
         distance = np.minimum(distance, abs(np.arange(len(ranked)) - place))
     return order
-
-
-def _no_text(file: RawFile, language: str) -> UserError:
-    return UserError(
-        f"{file.location} holds no text in {language}. Remove it, or leave {language} out of data.languages."
-    )
-
-
-def _check_settings(data: Data, present: set[str]) -> None:
-    """A misspelt code would otherwise do nothing, in silence."""
-
-    def is_pair(name: str) -> bool:
-        return any({name[:at], name[at + 1 :]} <= present for at, character in enumerate(name) if character == "-")
-
-    for key, codes in data.codes_named().items():
-        if missing := [code for code in codes if code not in present and not (key == "weights" and is_pair(code))]:
-            nearest = ", ".join(difflib.get_close_matches(missing[0], sorted(present), 5, 0))
-            raise UserError(
-                f"data.{key} has {missing[0]}, and data.text has no text in it. The nearest codes there: {nearest}."
-            )

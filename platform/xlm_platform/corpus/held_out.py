@@ -82,7 +82,7 @@ class Barred:
         return self.hashes[self.hashes.searchsorted(hashes) % len(self.hashes)] == hashes
 
 
-def split_shard(cache: Cache, shard: TextShard, barred: Barred, keep: float = 1.0) -> tuple[pa.Table, pa.Table]:
+def split_shard(cache: Cache, shard: TextShard, barred: Barred, keep: float) -> tuple[pa.Table, pa.Table]:
     """The shard's training rows, and its barred ones. Training gets the highest pieces, up to `keep` of the bytes."""
     table = read_shard(cache, shard)
     is_barred = barred.rows(table)
@@ -100,9 +100,8 @@ def _sentences(lines: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     split = pc.split_pattern_regex(lines, _SENTENCE_END)
     sentences = pc.list_flatten(split)
     long = pc.binary_length(sentences).to_numpy() >= _SHORTEST_SENTENCE_BYTES
-    return pc.list_parent_indices(split).to_numpy()[long], clean(sentences.filter(long).cast(pa.binary()).to_pylist())[
-        1
-    ]
+    _, hashes = clean(sentences.filter(long).cast(pa.binary()).to_pylist())
+    return pc.list_parent_indices(split).to_numpy()[long], hashes
 
 
 def _lowest_distinct(table: pa.Table, column: str, cutoff: int, most_lines: int, most_bytes: int) -> np.ndarray:
@@ -111,6 +110,5 @@ def _lowest_distinct(table: pa.Table, column: str, cutoff: int, most_lines: int,
     order = np.flatnonzero(values <= min(cutoff, (1 << 64) - 1))
     order = order[np.argsort(values[order], kind="stable")]
     order = order[np.sort(np.unique(table["hash"].to_numpy()[order], return_index=True)[1])]
-    return order[
-        : min(most_lines, max(1, int(line_sizes(table)[order].cumsum().searchsorted(most_bytes, "right")))) + 1
-    ]
+    fitting = int(line_sizes(table)[order].cumsum().searchsorted(most_bytes, "right"))
+    return order[: min(most_lines, max(1, fitting)) + 1]

@@ -112,6 +112,10 @@ def read_tokens(cache: Cache, path: str, vocabulary: Vocabulary) -> np.ndarray:
     return np.frombuffer(cache.read(path), vocabulary.dtype).astype(np.int64)
 
 
+def write_tokens(cache: Cache, tokens: np.ndarray, vocabulary: Vocabulary) -> str:
+    return cache.write("tokens", ".bin", tokens.astype(vocabulary.dtype).tobytes())
+
+
 def write_counts(cache: Cache, counts: np.ndarray) -> str:
     ids = np.flatnonzero(counts)
     return cache.write("counts", ".bin", np.stack([ids, counts[ids]]).astype("<i8").tobytes())

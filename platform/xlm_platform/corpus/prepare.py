@@ -11,10 +11,12 @@ from xlm_models.tokenizers.adapt import trimmed
 from xlm_models.tokenizers.bpe import Code, parse_codes, require_packages
 from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.encode import TokenShard, encode_shard, finish
+from xlm_platform.corpus.find import Found
 from xlm_platform.corpus.formats import read_lines
-from xlm_platform.corpus.gather import Found, Gathered, Key, gather
+from xlm_platform.corpus.gather import Gathered, Key, gather
 from xlm_platform.corpus.held_out import Barred, HeldOut, hold_out
 from xlm_platform.corpus.manifest import Corpus, Language, Pair, Vocabulary, read_counts, write_counts
+from xlm_platform.corpus.shards import Text
 from xlm_platform.corpus.vocabulary import digest_of, draw_samples, learn_tokenizer, store_vocabulary
 from xlm_platform.mapping import Map, Work, fill
 from xlm_platform.settings.pretraining import Data, Vocab
@@ -93,15 +95,18 @@ def _read_codes(path: str) -> list[Code]:
     return codes
 
 
+def _to_hold_out(own: Gathered, data: Data) -> tuple[Text, float]:
+    return (own.valid, 1) if own.valid else (own.text, data.held_out_share)
+
+
 def _held_out_key(own: Gathered, data: Data) -> str:
-    return key_of(
-        (own.valid or own.text).digest, 1 if own.valid else data.held_out_share, data.held_out_bytes, own.order
-    )
+    text, share = _to_hold_out(own, data)
+    return key_of(text.digest, share, data.held_out_bytes, own.order)
 
 
 def _hold_out(cache: Cache, gathered: Mapping[Key, Gathered], data: Data, run: Map) -> dict[Key, HeldOut]:
     def choose(own: Gathered) -> HeldOut:
-        text, share = (own.valid, 1) if own.valid else (own.text, data.held_out_share)
+        text, share = _to_hold_out(own, data)
         return cache.put(_held_out_key(own, data), hold_out(cache, text, share, data.held_out_bytes, own.order))
 
     known = {key: cache.get(HeldOut, _held_out_key(own, data)) for key, own in gathered.items()}

@@ -57,12 +57,7 @@ def sampling_rates(gathered: Mapping[Key, Gathered], settings: Vocab) -> dict[st
 
 
 def sample_shard(
-    cache: Cache,
-    shard: TextShard,
-    barred: Barred,
-    rates: Sequence[float],
-    keep: float = 1.0,
-    kind: VocabularyKind = "unigram",
+    cache: Cache, shard: TextShard, barred: Barred, rates: Sequence[float], keep: float, kind: VocabularyKind
 ) -> list[Sample]:
     """One sample for each side."""
     training, rest = split_shard(cache, shard, barred, keep)
@@ -88,9 +83,8 @@ def draw_samples(
         items += [(shard, own_rates, own.keep) for shard in own.text.shards]
     samples: dict[str, Sample] = defaultdict(lambda: Sample([], Counter()))
     work = Work("Sampling lines", lambda item: item[0].size)
-    for key, sides in zip(
-        keys, run(lambda i: sample_shard(cache, i[0], barred, i[1], i[2], kind), items, work), strict=True
-    ):
+    drawn = run(lambda item: sample_shard(cache, item[0], barred, item[1], item[2], kind), items, work)
+    for key, sides in zip(keys, drawn, strict=True):
         for code, sample in zip(key, sides, strict=True):
             samples[code].lines.extend(sample.lines)
             samples[code].characters.update(sample.characters)
@@ -98,7 +92,7 @@ def draw_samples(
 
 
 def learn_tokenizer(
-    samples: Mapping[str, Sample], settings: Vocab, codes: Sequence[Code] | None = None, given: Tokenizer | None = None
+    samples: Mapping[str, Sample], settings: Vocab, codes: Sequence[Code] | None, given: Tokenizer | None
 ) -> Tokenizer:
     lines = [line for sample in samples.values() for line in sample.lines]
     characters, size = {code: sample.characters for code, sample in samples.items()}, settings.size or DEFAULT_SIZE

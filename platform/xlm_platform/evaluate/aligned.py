@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xlm_models.errors import UserError
 from xlm_platform.corpus.bitext import find_bitext
 from xlm_platform.corpus.clean import clean
-from xlm_platform.corpus.codes import base_language, chosen, matching
+from xlm_platform.corpus.codes import absent, base_language, chosen, matching
 from xlm_platform.corpus.formats import uncompressed
 from xlm_platform.corpus.layouts import is_beside_the_corpus
 from xlm_platform.corpus.listing import list_files
@@ -38,7 +38,7 @@ def load_aligned(path: str, languages: Sequence[str] | None = None, most: int | 
                     f"{file.location} has over {MAX_SENTENCES:,} sentences. Take fewer with --max-examples."
                 )
     aligned = {code: pairs for code, pairs in sorted(aligned.items()) if pairs}
-    if (missing := [code for code in languages or () if not chosen([code], aligned)]) or not aligned:
+    if (missing := absent(languages, aligned)) or not aligned:
         raise UserError(f"{path} has no sentences aligned with English{f' in {missing[0]}' if missing else ''}.")
     return aligned
 

@@ -3,7 +3,6 @@
 import functools
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,18 +34,15 @@ class ForeignTokenizer(Tokenizer):
 
     def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
         """After another word if it opens one, since byte-level vocabularies put the space into the piece."""
-        lead, text = self.encode_stream(["a"])[:-1].tolist(), text.strip()
-        tokens = (
-            self.encode_stream([f"a {text}" if opens_word else text])[len(lead) * opens_word : -1].tolist()
-            if text
-            else []
-        )
-        inside = self.theirs.convert_tokens_to_ids(f"##{self.piece(tokens[0])}") if tokens and not opens_word else None
-        return (
-            tokens
-            if inside in (None, self.ids.unk) or unicodedata.east_asian_width(text[0]) == "W"
-            else [inside, *tokens[1:]]
-        )
+        if not (text := text.strip()):
+            return []
+        if opens_word:
+            return self.encode_stream([f"a {text}"])[len(self.encode_stream(["a"])) - 1 : -1].tolist()
+        tokens = self.encode_stream([text])[:-1].tolist()
+        if not tokens or unicodedata.east_asian_width(text[0]) == "W":
+            return tokens
+        inside = self.theirs.convert_tokens_to_ids(f"##{self.piece(tokens[0])}")
+        return tokens if inside in (None, self.ids.unk) else [inside, *tokens[1:]]
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         return list(map(functools.cache(self.encode_part), words))
@@ -92,7 +88,7 @@ class ForeignModel(Model):
 
     def for_task(self, task: Task, seed: int, dropout: float | None = None) -> TaskModel:
         """With a linear layer on the first token's state, or on each word's."""
-        config = replace(self.config, task=task, dropout=self.config.dropout if dropout is None else dropout)
+        config = self.config.for_task(task, dropout)
         for module in self.encoder.modules() if dropout is not None else ():
             if isinstance(module, torch.nn.Dropout):
                 module.p = config.dropout

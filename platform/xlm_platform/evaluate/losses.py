@@ -28,9 +28,8 @@ def text_losses(model: Pretrained, texts: Mapping[str, Sequence[str]], spans: in
     for code, lines in texts.items():
         lang = embedded_as(code, model.model.config.languages)
         chosen = [] if model.model.config.causal else choose_spans(lines, spans)
-        results[code] = ({"bits_per_byte": bits_per_byte(model, chosen, lang)} if chosen else {}) | token_loss(
-            model, lines, lang
-        )
+        results[code] = {"bits_per_byte": bits_per_byte(model, chosen, lang)} if chosen else {}
+        results[code] |= token_loss(model, lines, lang)
     return results
 
 

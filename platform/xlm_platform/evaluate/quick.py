@@ -10,7 +10,7 @@ from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.codes import matching
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.aligned import Aligned, load_aligned
-from xlm_platform.evaluate.spans import Span, choose_spans
+from xlm_platform.evaluate.spans import Span, spans_by_language
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
 from xlm_platform.settings.finetuning import TaskData
 from xlm_platform.settings.pretraining import Evaluate, Job
@@ -43,7 +43,7 @@ class QuickMeasures:
             texts = {
                 code: cache.read(own.valid_text_path).decode().split("\n") for code, own in corpus.languages.items()
             }
-            spans = {code: own for code, lines in texts.items() if (own := choose_spans(lines, most))}
+            spans = spans_by_language(texts, most)
         if settings.retrieval:
             aligned = _among(load_aligned(settings.retrieval, settings.languages, most), corpus, job, "retrieval")
         if settings.probe:
@@ -61,11 +61,10 @@ class QuickMeasures:
         from xlm_platform.evaluate.losses import bits_per_byte
         from xlm_platform.evaluate.transfer import probe, retrieval, usual_layer
 
-        layer, embedded = usual_layer(model) if self.layer is None else self.layer, model.model.config.languages
+        layer, config = usual_layer(model) if self.layer is None else self.layer, model.model.config
+        spanned = [] if config.causal else [c for c in self.spans if not config.languages or c in config.languages]
         measures = {
-            "bits_per_byte": {
-                c: bits_per_byte(model, own, c) for c, own in self.spans.items() if c in (embedded or [c])
-            },
+            "bits_per_byte": {code: bits_per_byte(model, self.spans[code], code) for code in spanned},
             "retrieval": {code: own["accuracy"] for code, own in retrieval(model, self.aligned, layer).items()},
         }
         if self.dataset:

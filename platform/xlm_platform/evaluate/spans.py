@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +36,10 @@ def choose_spans(lines: Sequence[str], count: int) -> list[Span]:
             after = after.rpartition(" ")[0]
         spans.append(Span(before, line[start:end], after))
     return spans
+
+
+def spans_by_language(texts: Mapping[str, Sequence[str]], count: int) -> dict[str, list[Span]]:
+    return {code: own for code, lines in texts.items() if (own := choose_spans(lines, count))}
 
 
 def _words(line: str) -> Iterator[tuple[int, int]]:

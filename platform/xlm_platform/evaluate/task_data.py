@@ -13,7 +13,7 @@ from xlm_models.config import Task
 from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
-from xlm_platform.corpus.codes import chosen, matching
+from xlm_platform.corpus.codes import absent, chosen, matching
 from xlm_platform.evaluate.metrics import metrics_for
 from xlm_platform.evaluate.task_formats import Example, TaskFile, read_task_file
 from xlm_platform.evaluate.task_paths import SPLITS, Found, find_task_files
@@ -53,7 +53,7 @@ def load_dataset(settings: TaskData) -> Dataset:
     elif not test:
         note("With no labelled test files, the dev files are the test, and dev is cut from the training examples.")
         dev, test = {}, dev
-    if (missing := [code for code in settings.languages or () if not chosen([code], test)]) or not test:
+    if (missing := absent(settings.languages, test)) or not test:
         raise UserError(f"The task has no labelled test or dev examples{f' in {missing[0]}' if test else ''}.")
     if settings.languages:  # The source language stays, since the gap is measured from it.
         train, test = ({c: own[c] for c in chosen([source, *settings.languages], own)} for own in (train, test))
@@ -88,12 +88,10 @@ def sample(items: Sequence[Example], most: int | None) -> list[Example]:
 def _cut_dev(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     if len(examples) < 2:
         raise UserError("One training example is too few to cut a dev set from. Add more, or a dev file.")
-    chosen = set(
-        np.random.default_rng(1).permutation(len(examples))[: min(2000, math.ceil(len(examples) / 10))].tolist()
-    )
-    return [one for index, one in enumerate(examples) if index not in chosen], [
-        examples[index] for index in sorted(chosen)
-    ]
+    count = min(2000, math.ceil(len(examples) / 10))
+    dev = set(np.random.default_rng(1).permutation(len(examples))[:count].tolist())
+    train = [one for index, one in enumerate(examples) if index not in dev]
+    return train, [examples[index] for index in sorted(dev)]
 
 
 def _task(kind: str, train: Split, others: Sequence[Split]) -> Task:
@@ -152,9 +150,8 @@ def _read(settings: TaskData) -> tuple[list[Split], TaskFile]:
 def _refuse_overlap(used: Sequence[Split], test: Split) -> None:
     seen = {example.texts for split in used for own in split.values() for example in own}
     for code, own in test.items():
-        if (
-            shared := sum(one.texts in seen for one in own if sum(map(len, one.texts)) > _SHORTEST_COPY)
-        ) > _MOST_SHARED * len(own):
+        shared = sum(one.texts in seen for one in own if sum(map(len, one.texts)) > _SHORTEST_COPY)
+        if shared > _MOST_SHARED * len(own):
             raise UserError(
                 f"{shared:,} of the {len(own):,} test examples in {code} are also in train or dev. "
                 "Keep the splits apart."

@@ -75,12 +75,8 @@ def read_task_file(location: Location, kind: TaskKind | None = None, texts: int 
     header = [name.strip(' "').lower() for name in filled[0][1].split(separator)]
     if any(set(names) <= set(header) for names in _TEXTS) and len(header) > 1:
         rows = _csv_rows(location, lines, separator) if quoted or "category" in header else _tab_rows(filled)
-        return _from_records(
-            location,
-            [(number, dict(zip(header, row, strict=True))) for number, row in _of_width(location, rows, len(header))][
-                1:
-            ],
-        )
+        records = [(n, dict(zip(header, row, strict=True))) for n, row in _of_width(location, rows, len(header))]
+        return _from_records(location, records[1:])
     if texts and all(len(line.split("\t")) == texts for _, line in filled) and not _looks_tagged(lines, filled):
         return TaskFile()
     if kind == "tagging" or (kind is None and _looks_tagged(lines, filled)):

@@ -35,12 +35,10 @@ def retrieval(model: Pretrained, aligned: Aligned, layer: int) -> Results:
     results = {}
     for code, pairs in aligned.items():
         own, english = (directions(*side) for side in zip(zip(*pairs, strict=True), (code, "en"), strict=True))
-        nearest = np.concatenate(
-            [(own[i : i + _QUERIES_AT_ONCE] @ english.T).argmax(1) for i in range(0, len(own), _QUERIES_AT_ONCE)]
-        )
-        results[code] = {
-            "accuracy": float(np.mean([pairs[n][1] == pair[1] for n, pair in zip(nearest, pairs, strict=True)]))
-        }
+        parts = np.split(own, range(_QUERIES_AT_ONCE, len(own), _QUERIES_AT_ONCE))
+        nearest = np.concatenate([(part @ english.T).argmax(1) for part in parts])
+        hits = [pairs[index][1] == pair[1] for index, pair in zip(nearest, pairs, strict=True)]
+        results[code] = {"accuracy": float(np.mean(hits))}
     return results
 
 

@@ -8,7 +8,14 @@ from typing import Any
 
 from xlm_platform.console import note
 from xlm_platform.evaluate.task_data import Dataset, load_dataset
-from xlm_platform.finetune.records import OUTCOME, FinetuneRecord, fixed_settings, outcomes_in, unfinished, usable
+from xlm_platform.finetune.records import (
+    FinetuneRecord,
+    fixed_settings,
+    outcomes_in,
+    pending_trials,
+    unfinished,
+    usable,
+)
 from xlm_platform.finetune.results import Outcome, Started, Table, Trial, table_of, trials_of
 from xlm_platform.layout import FINETUNING
 from xlm_platform.lease import Lease
@@ -16,7 +23,7 @@ from xlm_platform.runtime import Runtime
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
-from xlm_platform.train.run import refuse_changes
+from xlm_platform.train.fixed import refuse_changes
 from xlm_platform.train.stored_model import BEST, Best
 from xlm_platform.workplace import at_work
 
@@ -34,25 +41,18 @@ def finetune(job: FinetuneJob) -> Finetuned:
     trials = trials_of(job, dataset)
     settings = fixed_settings(job, dataset) | {"model.from": trials[0].identity}
     with at_work(job, FINETUNING) as (runtime, lease):
-        outcomes, stored = outcomes_in(folder), (folder / FINETUNING).read_record(FinetuneRecord)
-        if stored and outcomes:
+        begun, stored = bool(outcomes_in(folder)), (folder / FINETUNING).read_record(FinetuneRecord)
+        if stored and begun:
             refuse_changes(job, stored.settings, settings)
-        goes_on = stored if stored and (outcomes or stored.settings == settings) else None
-        done = usable(outcomes, trials, dataset.task)
-
-        def pending() -> list[Trial]:
-            return [trial for trial in trials if trial.name not in done]
-
+        goes_on = stored if stored and (begun or stored.settings == settings) else None
         with Tracker(job, goes_on.mlflow_run_id if goes_on else None) as tracker:
             (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id))
             tracker.parameters(job_parameters(job))
+            pending = partial(pending_trials, folder, trials, dataset.task)
             if pending():
                 with closing(_launch(job, dataset, pending, runtime, lease)) as events:
-                    for outcome in _recorded(events, tracker, dataset):
-                        lease.check()
-                        (folder / outcome.trial.name / OUTCOME).write_record(outcome)
-                        done[outcome.trial.name] = outcome
-            return _conclude(job, dataset, [done[trial.name] for trial in trials], tracker)
+                    _record(events, tracker, dataset)
+            return _conclude(job, dataset, list(usable(outcomes_in(folder), trials, dataset.task).values()), tracker)
 
 
 def _launch(
@@ -90,8 +90,8 @@ def _work(job: FinetuneJob, dataset: Dataset, trials: list[Trial], lease: Lease,
     return work(job, dataset, trials, Rank(*rank), lease)
 
 
-def _recorded(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> Iterator[Outcome]:
-    """Shows and logs the events, and passes the outcomes on."""
+def _record(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> None:
+    """Shows and logs them."""
     name, steps = "", 0
     for event in events:
         match event:
@@ -105,5 +105,3 @@ def _recorded(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> Iter
             case Validated(step, scores):
                 note(f"{name}: step {step:,}: dev {dataset.metric} {mean_of(scores['dev'], 'accuracy'):.1%}")
                 tracker.metrics(step, {f"dev_{dataset.metric}/{name}": mean_of(scores["dev"], "accuracy")})
-            case Outcome():
-                yield event

@@ -1,16 +1,16 @@
 """What a fine-tuning keeps: its best weights so far, and what it needs to go on after a stop."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, starmap
 
 from pydantic import TypeAdapter
 from safetensors.torch import load
 from torch import Tensor
 
 from xlm_models.step import Step
-from xlm_platform.finetune.records import unfinished
+from xlm_platform.finetune.records import OUTCOME, unfinished
+from xlm_platform.finetune.results import Outcome
 from xlm_platform.lease import Lease
 from xlm_platform.storage import Damaged, Location, patiently
 from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Checkpoints, Record
@@ -37,6 +37,7 @@ class Keeper:
         self.step, self.trial, self.digest, self.writes, self.lease = step, trial, digest, writes, lease
         self.best: Best | None = None
         self.best_weights: dict[str, Tensor] = {}
+        self.passed_over = ""  # Why `resume` did not use what was saved.
 
     def see(self, step: int, scores: Scores) -> None:
         if self.best is None or Best(step, scores).dev > self.best.dev:
@@ -53,10 +54,13 @@ class Keeper:
 
     def resume(self) -> int:
         """Loads what was saved, if anything, and gives its step."""
-        saved = None
-        with suppress(Damaged):
+        try:
             saved = unfinished(self.trial).load_newest(Checkpoint.verified, lambda _: None)
-        if not saved or saved.record.corpus_digest != self.digest:
+        except Damaged:
+            saved, self.passed_over = None, "is damaged"
+        if saved and saved.record.corpus_digest != self.digest:
+            saved, self.passed_over = None, "is of another model, other examples or other settings"
+        if not saved:
             return 0
         self.step.model.load_state_dict(_tensors(saved.read_all(MODEL)))
         self.step.load_state_dict(_tensors(saved.read_all(OPTIMIZER)))
@@ -74,16 +78,25 @@ class Keeper:
         record = Record(best.step, model.config, valid=best.scores, valid_loss=-best.dev, tokens_per_second=rate)
         self._write(Checkpoints.of(self.trial), record, vocabulary, {MODEL: model.state_dict()})
 
+    def conclude(self, outcome: Outcome) -> None:
+        self._as_writer(lambda: (self.trial / OUTCOME).write_record(outcome))
+        self._as_writer(unfinished(self.trial).root.remove)
+
     def _write(
         self, target: Checkpoints, record: Record, files: dict[str, bytes], groups: dict[str, dict[str, Tensor]]
     ) -> None:
-        def write() -> None:
+        self._as_writer(
+            lambda: target.replace_with(record, chain(files.items(), *starmap(tensor_files, groups.items())))
+        )
+
+    def _as_writer(self, change: Callable[[], None]) -> None:
+        def attempt() -> None:
             if self.lease:
                 self.lease.check()
-            target.replace_with(record, chain(files.items(), *(tensor_files(*group) for group in groups.items())))
+            change()
 
         if self.writes:
-            patiently(write)
+            patiently(attempt)
 
 
 def _tensors(files: Iterable[bytes]) -> dict[str, Tensor]:

@@ -47,6 +47,11 @@ def usable(stored: dict[str, Outcome], trials: Sequence[Trial], task: Task) -> d
     return done if len(done) == len(trials) and not recent else recent
 
 
+def pending_trials(run: Location, trials: Sequence[Trial], task: Task) -> list[Trial]:
+    done = usable(outcomes_in(run), trials, task)
+    return [trial for trial in trials if trial.name not in done]
+
+
 def unfinished(trial: Location) -> Checkpoints:
     """What a trial that was stopped goes on from."""
     return Checkpoints(trial / "unfinished")

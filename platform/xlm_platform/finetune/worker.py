@@ -20,7 +20,7 @@ from xlm_platform.evaluate.metrics import Labels, measure, only_answer
 from xlm_platform.evaluate.task_data import Dataset, Split
 from xlm_platform.finetune.keeper import Keeper
 from xlm_platform.finetune.predict import predict
-from xlm_platform.finetune.records import fixed_settings, unfinished
+from xlm_platform.finetune.records import fixed_settings
 from xlm_platform.finetune.results import Outcome, Started, Trial
 from xlm_platform.finetune.rows import Row, batch_of, shuffled, task_rows
 from xlm_platform.finetune.used_rows import UsedRows
@@ -32,6 +32,8 @@ from xlm_platform.train.events import Event, Notice, Score, Scores, Validated
 from xlm_platform.train.loop import Intervals, train_loop
 from xlm_platform.train.pretrained import load_any
 from xlm_platform.train.stopping import Watch
+
+_ONLY_ROUNDING = ("train.precision", "train.activation_checkpointing")
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,15 @@ class Rank:
 def work(
     job: FinetuneJob, dataset: Dataset, trials: Sequence[Trial], here: Rank, lease: Lease | None = None
 ) -> Iterator[Event | Started | Outcome]:
-    digest = key_of(fixed_settings(job, dataset))
+    """Rank 0 stores each outcome."""
+    settings = {key: value for key, value in fixed_settings(job, dataset).items() if key not in _ONLY_ROUNDING}
     for trial in trials:
-        tuning = _Tuning(job, dataset, trial, here, key_of(digest, trial.identity), lease)
+        tuning = _Tuning(job, dataset, trial, here, key_of(settings, trial.identity), lease)
         yield from tuning.train()
         if tuning.done < tuning.course.end:
             return
-        yield tuning.finish()
-        if here.rank == 0:
-            unfinished(job.folder / trial.name).root.remove()
+        tuning.keeper.conclude(outcome := tuning.finish())
+        yield outcome
 
 
 class _Tuning:
@@ -100,6 +102,8 @@ class _Tuning:
         """To the end, or until it is interrupted."""
         settings, trial, course, here, start = self.job.train, self.trial, self.course, self.here, self.done
         yield Started(trial, course.end)
+        if self.keeper.passed_over:
+            yield Notice(f"{trial.name} starts anew: its checkpoint {self.keeper.passed_over}.")
         yield Notice(
             f"{trial.name}: {f'resuming at step {start:,} of ' if start else ''}{course.end:,} steps "
             f"on {', '.join(trial.train)}, on {here.ranks} × {here.device.type}"

@@ -7,6 +7,8 @@ from typing import Any
 from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
+from xlm_platform.evaluate.task_data import load_dataset
+from xlm_platform.finetune.records import fixed_settings as task_settings
 from xlm_platform.layout import SEARCH
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.plots import label
@@ -18,7 +20,7 @@ from xlm_platform.search.setting import Setting, settle
 from xlm_platform.search.space import Space, settings_at
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
-from xlm_platform.train.run import fixed_settings, refuse_changes
+from xlm_platform.train.fixed import fixed_settings, refuse_changes
 from xlm_platform.workplace import at_work
 
 _FIXED = (
@@ -50,18 +52,31 @@ def tune(job: Job) -> Searched:
     points = known_points(space, job.search)
     with at_work(job, SEARCH) as (runtime, lease):
         setting, trials = settle(job, space, folder, runtime.map, points), Trials(folder / "trials", lease)
-        settings, stored = _settings(job, setting), (folder / SEARCH).read_record(SearchRecord)
-        digests = setting.digests
-        if stored and trials.all():
-            refuse_changes(job, stored.settings, settings)
-            if any(setting.digests.get(key, digest) != digest for key, digest in stored.digests.items()):
-                raise UserError(f"{folder} was searched on other text. Put it back, or use name=OTHER.")
-            digests = stored.digests | digests
+        stored = (folder / SEARCH).read_record(SearchRecord)
+        record = SearchRecord(_settings(job, setting), setting.digests, "", skips_marks=True)
+        record = _continued(job, stored, record) if stored and trials.all() else record
         with Tracker(job, stored.mlflow_run_id if stored else None) as parent:
-            (folder / SEARCH).write_record(SearchRecord(settings, digests, parent.run_id))
+            (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
             parent.parameters(job_parameters(job))
-            ended = _run(setting, trials, Proposals(space, job.search, trials, setting.scoring.sign), parent, runtime)
+            proposals = Proposals(space, job.search, trials, setting.scoring.sign)
+            if (first := proposals.next()) is not None:
+                _refuse_mixed_tags(job, record, setting)
+            ended = _run(setting, trials, first, proposals, parent, runtime)
             return _conclude(job, space, setting.scoring, ended, parent)
+
+
+def _continued(job: Job, stored: SearchRecord, now: SearchRecord) -> SearchRecord:
+    refuse_changes(job, stored.settings, now.settings)
+    if any(now.digests.get(key, digest) != digest for key, digest in stored.digests.items()):
+        raise UserError(f"{job.folder} was searched on other text. Put it back, or use name=OTHER.")
+    return replace(now, digests=stored.digests | now.digests, skips_marks=stored.skips_marks)
+
+
+def _refuse_mixed_tags(job: Job, record: SearchRecord, setting: Setting) -> None:
+    if setting.task and not record.skips_marks and load_dataset(setting.task.task).task.kind == "tagging":
+        raise UserError(
+            f"The trials in {job.folder} read tags on bare word marks, so new ones would not compare. Use name=OTHER."
+        )
 
 
 def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], parent: Tracker) -> Searched:
@@ -79,12 +94,15 @@ def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], pare
 
 def _settings(job: Job, setting: Setting) -> dict[str, Any]:
     spans = {code: [vars(span) for span in own] for code, own in setting.quick.spans.items()}
+    task = setting.task and task_settings(setting.task, load_dataset(setting.task.task))
+    seeds = setting.task and [setting.task.train.seed, setting.task.train.seeds]
     own = {key: value for key, value in job.flat().items() if key.startswith(_FIXED)}
     return (
         fixed_settings(job)
         | own
         | {"the scored languages": vars(setting.scoring), "their text": key_of(spans), "the budget": setting.budget}
-        | {"the task": setting.task and key_of(setting.task.model_dump(mode="json", include={"task", "train"}))}
+        | {f"in search.task, {key}": value for key, value in (task or {}).items()}
+        | {"the task's seeds": seeds}
     )
 
 
@@ -93,7 +111,9 @@ def _write(files: dict[str, bytes], folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _run(setting: Setting, trials: Trials, proposals: Proposals, parent: Tracker, runtime: Runtime) -> list[Trial]:
+def _run(
+    setting: Setting, trials: Trials, first: Trial | None, proposals: Proposals, parent: Tracker, runtime: Runtime
+) -> list[Trial]:
     children: dict[str, Tracker] = {}
     died: dict[str, Trial] = {}  # These are not stored, so the next launch tries them again.
 
@@ -117,7 +137,7 @@ def _run(setting: Setting, trials: Trials, proposals: Proposals, parent: Tracker
         note(f"{label(trial.params)}, seed {trial.seed}: {outcome} ({trial.seconds:.0f} s)")
 
     try:
-        if (first := proposals.next()) is not None:
+        if first is not None:
             runtime.start()
             from xlm_platform.search.on_tune import Listener, run_trials  # Ray reads its settings when it is imported.
 

@@ -16,7 +16,7 @@ from xlm_platform.embedded import environment
 from xlm_platform.nodes import live_nodes
 from xlm_platform.runtime import Runtime
 from xlm_platform.search.proposals import Proposals
-from xlm_platform.search.records import Trial, Trials
+from xlm_platform.search.records import Paused, Trial, Trials
 from xlm_platform.search.setting import Setting
 from xlm_platform.search.space import Point, job_at
 from xlm_platform.settings.pretraining import Job
@@ -45,10 +45,17 @@ class _Searcher(tune.search.Searcher):
     """Gives Ray Tune our proposals, and tells the listener what becomes of them."""
 
     def __init__(
-        self, proposals: Iterator[Trial], job: Job, listener: Listener, log: Path | None, stop: StopRequest
+        self,
+        proposals: Iterator[Trial],
+        job: Job,
+        trials: Trials,
+        listener: Listener,
+        log: Path | None,
+        stop: StopRequest,
     ) -> None:
         super().__init__()
-        self.proposals, self.job, self.listener, self.log, self.stop = proposals, job, listener, log, stop
+        self.proposals, self.job, self.trials = proposals, job, trials
+        self.listener, self.log, self.stop = listener, log, stop
         self.known: dict[str, Trial] = {}
 
     def suggest(self, trial_id: str) -> Any:
@@ -63,8 +70,9 @@ class _Searcher(tune.search.Searcher):
             self.listener.measured(self.known[trial_id], step, metrics)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        if not self.stop.made():  # Else it is left as its record has it.
-            self.listener.ended(self.known[trial_id], f"Its process died. Ray's log is {self.log}" if error else None)
+        trial = self.known[trial_id]
+        if not (self.stop.made() and self.trials.get(trial).status == "running"):  # That one has only paused.
+            self.listener.ended(trial, f"Its process died. Ray's log is {self.log}" if error else None)
 
     def get_state(self) -> dict[str, Any]:
         """Ray Tune stores its searcher in three ways. A search resumes from the trials' records instead."""
@@ -82,7 +90,7 @@ def run_trials(
     job, nodes = setting.job, live_nodes().values()
     room = room_for_trials(job.cluster, nodes, _worker_counts(setting, proposals), proposals.most * job.search.seeds)
     stop, flag = StopRequest(), job.folder / f"stop-{uuid.uuid4().hex}"
-    searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, listener, runtime.log, stop)
+    searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, trials, listener, runtime.log, stop)
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """A larger trial only drives a Ray Train run, whose workers have their own."""
@@ -90,7 +98,7 @@ def run_trials(
         return tune.PlacementGroupFactory([own])
 
     trainable = tune.with_parameters(_trainable, setting=setting, trials=trials, room=room, flag=flag)
-    with environment(_VARIABLES | {"TUNE_MAX_PENDING_TRIALS_PG": str(room.trials)}), stop:
+    with environment(_VARIABLES | {"TUNE_MAX_PENDING_TRIALS_PG": str(room.trials)}), stop, suppress(Paused):
         stop.listen()
         stop.callback(flag.remove)
         tune.Tuner(
@@ -142,8 +150,10 @@ class _PassOn(tune.Callback):
     def __init__(self, stop: StopRequest, flag: Location) -> None:
         self.stop, self.flag, self.raised = stop, flag, False
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if not self.raised and self.stop.made():
+    def on_step_begin(self, iteration: int, trials: list[Any], **_: Any) -> None:
+        if self.stop.made() and not any(trial.status == "RUNNING" for trial in trials):
+            raise Paused  # Others may wait for room without end, and have nothing to save.
+        if self.stop.made() and not self.raised:
             self.flag.write(b"")
             self.raised = True
 
@@ -155,12 +165,17 @@ def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: R
     import torch
 
     from xlm_platform.finetune.worker import Rank
-    from xlm_platform.search.trial import Paused, run_trial
+    from xlm_platform.search.trial import run_trial
     from xlm_platform.train.worker import work
 
     here = Rank(torch.device("cuda:0" if room.gpu and config["workers"] == 1 else "cpu"), interrupted=_Raised(flag))
     torch.set_num_threads(room.cpus)
     reports, sent = [], time.monotonic()
+
+    def should_end(nodes: set[str]) -> bool:
+        if here.interrupted() and not nodes:
+            raise Paused
+        return here.interrupted()
 
     def train(run: Any, resume: Any, quick: Any) -> Generator[Any, None, None]:
         if config["workers"] == 1:
@@ -169,7 +184,7 @@ def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: R
             workers = room.workers(config["workers"])
             with Runtime(run.job.root) as runtime:
                 runtime.start()
-                yield from supervised(pretraining(run, resume, quick), workers, runtime, lambda _: here.interrupted())
+                yield from supervised(pretraining(run, resume, quick), workers, runtime, should_end)
         if here.interrupted():
             raise Paused
 

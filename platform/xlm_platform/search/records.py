@@ -16,11 +16,16 @@ RUNGS = (1, 2, 4)  # In eighths of a trial's steps.
 EIGHTHS = 8
 
 
+class Paused(Exception):
+    """The search was asked to stop, and what there was to save is saved."""
+
+
 @dataclass(frozen=True)
 class SearchRecord:
     settings: dict[str, Any]
     digests: dict[str, str]
     mlflow_run_id: str
+    skips_marks: bool = False  # As in a fine-tuning's outcome.
 
 
 @dataclass(frozen=True)

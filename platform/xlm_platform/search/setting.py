@@ -10,7 +10,7 @@ from xlm_platform.corpus.codes import matching
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.quick import QuickMeasures, probe_data
-from xlm_platform.evaluate.spans import choose_spans
+from xlm_platform.evaluate.spans import spans_by_language
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.mapping import Map
 from xlm_platform.search.records import Scoring
@@ -128,13 +128,12 @@ def _measures(job: Job, texts: dict[str, list[str]]) -> tuple[QuickMeasures, Fin
         return {code: own for code, own in by_language.items() if matching(code, texts)}
 
     if score == "bits_per_byte":
-        quick = replace(
-            quick, spans={c: own for c, lines in texts.items() if (own := choose_spans(lines, settings.max_examples))}
-        )
+        if list(job.train.objectives) == ["clm"] and "train.objectives" not in Space.of(job).keys:
+            raise UserError("Bits per byte need a model that fills masks. For CLM alone, set search.score=loss.")
+        quick = replace(quick, spans=spans_by_language(texts, settings.max_examples))
     elif score == "retrieval":
-        quick = replace(
-            quick, aligned=shared(load_aligned(str(settings.retrieval), settings.languages, settings.max_examples))
-        )
+        aligned = load_aligned(str(settings.retrieval), settings.languages, settings.max_examples)
+        quick = replace(quick, aligned=shared(aligned))
     elif score == "probe":
         dataset = probe_data(settings, "dev")
         quick = replace(quick, dataset=replace(dataset, test=shared(dataset.test)))

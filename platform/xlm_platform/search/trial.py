@@ -13,9 +13,10 @@ from typing import Any
 from xlm_models.errors import UserError
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.evaluate.task_data import load_dataset
-from xlm_platform.finetune.results import Outcome, table_of, trials_of
+from xlm_platform.finetune.records import outcomes_in, pending_trials, usable
+from xlm_platform.finetune.results import table_of, trials_of
 from xlm_platform.finetune.worker import Rank, work
-from xlm_platform.search.records import EIGHTHS, RUNGS, Trial, Trials, falls_behind
+from xlm_platform.search.records import EIGHTHS, RUNGS, Paused, Trial, Trials, falls_behind
 from xlm_platform.search.setting import Setting, cost, planned
 from xlm_platform.search.space import job_at
 from xlm_platform.settings.finetuning import FinetuneJob
@@ -29,10 +30,6 @@ from xlm_platform.train.run import Run
 _CALIBRATION_STEPS = 12
 Train = Callable[[Run, Checkpoint | None, QuickMeasures | None], Generator[Event, None, None]]
 Report = Callable[[int, dict[str, float]], None]
-
-
-class Paused(Exception):
-    """The search was asked to stop, and the trial has saved."""
 
 
 def run_trial(setting: Setting, trials: Trials, trial: Trial, train: Train, report: Report, here: Rank) -> Trial:
@@ -155,8 +152,9 @@ def _fine_tuned(task: FinetuneJob, run: Run, here: Rank) -> dict[str, float]:
     job = load(FinetuneJob, settings | {"model": settings["model"] | {"from": run.folder.name}})
     dataset = load_dataset(job.task)
     trials = trials_of(job, dataset)
-    outcomes = [event for event in work(job, dataset, trials, here) if isinstance(event, Outcome)]
-    if len(outcomes) < len(trials):
+    for _ in work(job, dataset, pending_trials(job.folder, trials, dataset.task), here, run.lease):
+        pass
+    if len(outcomes := usable(outcomes_in(job.folder), trials, dataset.task)) < len(trials):
         raise Paused
-    table = table_of(outcomes, dataset)
+    table = table_of(list(outcomes.values()), dataset)
     return {code: own[dataset.metric] or 0.0 for code, own in table.languages.items()}

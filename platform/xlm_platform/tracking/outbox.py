@@ -105,9 +105,8 @@ class Outbox:
         with self.changed:
             waiting = list(self.entries)[1:]
         unsent = {entry.arguments[1] for entry in waiting if entry.method == "checkpoint"}
-        if (
-            prunes := [entry.arguments[0] for entry in waiting if entry.method == "prune"]
-        ) and unsent - self.pruned_for:
+        prunes = [entry.arguments[0] for entry in waiting if entry.method == "prune"]
+        if prunes and unsent - self.pruned_for:
             with suppress(OSError, UserError):
                 prunes[-1](lambda step: step not in unsent)
                 self.pruned_for = unsent

@@ -9,7 +9,7 @@ from pathlib import Path
 from xlm_models.errors import UserError
 from xlm_platform.layout import ARTIFACTS, DATABASE
 from xlm_platform.settings.common import BaseJob
-from xlm_platform.uris import SQLITE
+from xlm_platform.uris import SQLITE, absolute
 
 _COLUMNS_WITH_PATHS = (
     ("experiments", "artifact_location"),
@@ -34,17 +34,19 @@ def tracking_uri(job: BaseJob) -> str:
 def follow_move(uri: str) -> None:
     """MLflow stores absolute paths, and has no call that changes them. After a storage has been moved or copied, it
     would go on reading and writing artifacts in the old place."""
-    if not (uri.startswith(SQLITE) and (file := Path(uri.removeprefix(SQLITE))).is_file()):
+    file = Path(absolute(uri.removeprefix(SQLITE), Path.cwd())) if uri.startswith(SQLITE) else None
+    if not (file and file.is_file()):
         return
     # MLflow says what is wrong with a database, and a read-only one can still be looked at.
     with suppress(sqlite3.Error), closing(sqlite3.connect(file, timeout=30)) as database, database:
         for old in _old_places(database, file.parent):
             _forget_artifact_places()
+            moved = [{"old": f"{old}/{own.name}", "new": str(own)} for own in file.parent.iterdir() if own.is_dir()]
             for table, column in _COLUMNS_WITH_PATHS:
-                database.execute(
+                database.executemany(
                     f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column}, 1, length(:old)) = :old",
-                    {"old": f"{old}/", "new": f"{file.parent}/"},
+                    f"WHERE instr({column} || '/', :old || '/') = 1",
+                    moved,
                 )
 
 

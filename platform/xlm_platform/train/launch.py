@@ -57,26 +57,29 @@ def on_ray(
         outcome, first = (yield from _attempt(left.work, workers, most.count, runtime)), False
         if outcome == "done":
             return
+        lost = outcome if isinstance(outcome, WorkersLost) else None
         before, left = left.saved, patiently(remaining)
-        failures = (failures if left and left.saved == before else 0) + (outcome == "lost")
+        failures = (failures if left and left.saved == before else 0) + (lost is not None)
         if left and failures > cluster.restarts:
-            raise RuntimeError(f"Training failed. The same command resumes it. Ray's log is {runtime.log}")
+            raise RuntimeError(f"Training failed. The same command resumes it. Ray's log is {runtime.log}") from lost
 
 
 def _attempt(
     work: Work, workers: Workers, most: int, runtime: Runtime
-) -> Generator[Any, None, Literal["done", "moving", "lost"]]:
+) -> Generator[Any, None, Literal["done", "moving"] | WorkersLost]:
     with StopRequest() as stop, Lookout(workers, most) as lookout:
 
         def should_end(nodes: set[str]) -> bool:
-            stop.listen()  # Until now there was nothing to save.
+            if not nodes:  # There is nothing to save yet.
+                return False
+            stop.listen()
             return stop.made() or (not runtime.embedded and lookout.sees_a_change(nodes))
 
         try:
             yield from supervised(work, workers, runtime, should_end)
         except WorkersLost as error:
             note(f"The workers were lost. Ray said: {error}")
-            return "lost"
+            return error
         return "moving" if lookout.change else "done"
 
 

@@ -12,44 +12,17 @@ from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.layout import PRETRAINING
 from xlm_platform.lease import Lease
-from xlm_platform.settings.common import BaseJob
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage import Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
 from xlm_platform.train import recipe
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
+from xlm_platform.train.fixed import fixed_settings, refusal, refuse_changes
 from xlm_platform.train.origin import Origin
 from xlm_platform.train.stopping import Watch
 
 _SHARDED_PARAMETERS = 10**9
-
-# These may differ between launches of one run. The text is compared by its digest, and the model by its shape.
-_FREE_SECTIONS = ("name", "storage", "cluster", "tracking", "evaluate", "search")
-_FREE_KEYS = {
-    "data.text",
-    "data.valid",
-    "data.parallel",
-    "data.languages",
-    "data.aliases",
-    "vocab.codes",
-    "model.size",
-} | {
-    f"train.{key}"
-    for key in (
-        "steps",
-        "log_every",
-        "valid_every",
-        "checkpoint_every",
-        "keep_checkpoints",
-        "patience",
-        "micro_batch",
-        "precision",
-        "compile",
-        "activation_checkpointing",
-        "sharded",
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -86,7 +59,7 @@ class Run:
             plan = plan if origin.seed is None else replace(plan, seed=origin.seed)
             return cls(job, corpus, config, recipe.optimizer_config(job), plan, origin.weights)
         if stored.corpus_digest != corpus.digest:
-            raise _refusal(job, ["data or vocab (the text is not the same, or not its tokens)"])
+            raise refusal(job, ["data or vocab (the text is not the same, or not its tokens)"])
         # The momentum follows the run's length, so a short trial must not fix it for the long run after it.
         optimizer = recipe.optimizer_config(job) if job.train.steps > stored.plan.end else stored.optimizer
         return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job, corpus))
@@ -157,25 +130,3 @@ def stored_run(job: Job) -> RunRecord | None:
             f"Set train.steps={stored.plan.end} or more to go on with it, or name=OTHER for a new run."
         )
     return stored
-
-
-def refuse_changes(job: BaseJob, before: dict[str, Any], now: dict[str, Any]) -> None:
-    if changed := [f"{key} (was {was}, now {now[key]})" for key, was in before.items() if now[key] != was]:
-        raise _refusal(job, changed)
-
-
-def fixed_settings(job: Job) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in job.flat().items()
-        if key not in _FREE_KEYS
-        and key.split(".")[0] not in _FREE_SECTIONS
-        and not (job.model.parameters and key in ("model.width", "model.heads"))
-    }
-
-
-def _refusal(job: BaseJob, changes: list[str]) -> UserError:
-    return UserError(
-        f"{job.folder} was started with other settings: {'; '.join(changes)}. "
-        "Put them back to go on with it, or use name=OTHER for a new run."
-    )

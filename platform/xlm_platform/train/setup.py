@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.demo_text import DEMO, write_demo_text
-from xlm_platform.corpus.gather import Found, find, tell_passed_over
+from xlm_platform.corpus.find import Found, find, tell_passed_over
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.prepare import prepare_corpus
 from xlm_platform.layout import DEMO_TEXT, LOGS

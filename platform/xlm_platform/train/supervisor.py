@@ -30,11 +30,11 @@ class Placed:
 
 
 def supervised(
-    work: Work, workers: Workers, runtime: Runtime, should_end: Callable[[set[str]], bool] = lambda _: False
+    work: Work, workers: Workers, runtime: Runtime, should_end: Callable[[set[str]], bool]
 ) -> Generator[Any, None, None]:
     """Rank 0's events. The workers stop at once when this generator is closed.
 
-    Once all are placed, `should_end` is asked twice a second, with their nodes. If it says so, they save and end.
+    `should_end` is asked twice a second, with their nodes once all are placed. If it says so, they save and end.
     """
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     actor = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=8, label_selector=here)
@@ -43,7 +43,7 @@ def supervised(
     nodes, ending = list[str](), False
     try:
         while True:
-            if not ending and len(nodes) == workers.count and (ending := should_end(set(nodes))):
+            if not ending and (ending := should_end(set(nodes) if len(nodes) == workers.count else set())):
                 supervisor.interrupt.remote()
             if not ray.wait([coming], timeout=0.5)[0]:
                 continue

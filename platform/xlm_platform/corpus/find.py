@@ -1,0 +1,78 @@
+"""The files that a job's data settings mean, and what their paths alone show to be wrong."""
+
+import difflib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xlm_models.errors import UserError
+from xlm_platform.console import note
+from xlm_platform.corpus.bitext import find_bitext
+from xlm_platform.corpus.codes import halves
+from xlm_platform.corpus.sources import RawFile, find_text, in_languages
+from xlm_platform.settings.pretraining import Data
+
+
+@dataclass(frozen=True)
+class Found:
+    text: list[RawFile]
+    valid: list[RawFile]
+    parallel: list[RawFile]
+    passed_over: list[str]
+    codes: set[str]  # All that the paths name, wanted or not.
+
+    @property
+    def files(self) -> list[RawFile]:
+        return [*self.text, *self.valid, *self.parallel]
+
+
+def find(data: Data, storage: str) -> Found:
+    valid, beside_valid = find_text(data.valid, data, "data.valid")
+    ignore = {storage, *(file.location.name for file in valid)}
+    ignore |= {source.path for source in data.parallel} - {source.path for source in data.text}
+    text, passed_over = find_text(data.text, data, "data.text", ignore)
+    if both := {file.location.name for file in text} & {file.location.name for file in valid}:
+        raise UserError(f"{min(both)} is in both data.text and data.valid. Take it out of one.")
+    named = {code for file in text for code in (*file.languages, file.guess) if code}
+    parallel, beside_bitext = find_bitext(data, named)
+    named |= {code for file in parallel for code in file.languages}
+    if all(file.languages for file in text):
+        check_codes(data, named)
+    used = {one.location.name for file in [*text, *valid, *parallel] for one in file.files}
+    text, valid, parallel = (in_languages(files, data.languages) for files in (text, valid, parallel))
+    found = Found(text, valid, parallel, sorted({*passed_over, *beside_valid, *beside_bitext} - used), named)
+    for file in found.files:
+        for one in file.files:
+            one.check_exists()
+    sizes = Counter[tuple[str, ...]]()
+    for file in text:
+        sizes[file.languages] += file.size
+    if empty := [file for file in text if file.languages and not sizes[file.languages]]:
+        raise no_text(empty[0], empty[0].languages[0])
+    return found
+
+
+def tell_passed_over(names: Sequence[str]) -> None:
+    if names:
+        more = f" and {len(names) - 5:,} more (`xlm prepare --json` lists all)" if len(names) > 5 else ""
+        note(f"Not read, since they are no training text by their names: {', '.join(names[:5])}{more}")
+
+
+def no_text(file: RawFile, language: str) -> UserError:
+    return UserError(
+        f"{file.location} holds no text in {language}. Remove it, or leave {language} out of data.languages."
+    )
+
+
+def check_codes(data: Data, present: set[str]) -> None:
+    """A misspelt code would otherwise do nothing, in silence."""
+
+    def is_pair(name: str) -> bool:
+        return any(set(pair) <= present for pair in halves(name))
+
+    for key, codes in data.codes_named().items():
+        if missing := [code for code in codes if code not in present and not (key == "weights" and is_pair(code))]:
+            nearest = ", ".join(difflib.get_close_matches(missing[0], sorted(present), 5, 0))
+            raise UserError(
+                f"data.{key} has {missing[0]}, and data.text has no text in it. The nearest codes there: {nearest}."
+            )
