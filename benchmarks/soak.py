@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from xlm_platform import api
-from xlm_platform.embedded import kill_all
+from xlm_platform.processes import kill_all
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import RECORD, Checkpoints
 

@@ -7,11 +7,13 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from xlm_platform.processes import kill_all, mentions, with_descendants
 
 _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 
@@ -114,17 +116,9 @@ def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
     """`ray.shutdown` ends Ray's daemons and leaves their workers to notice, which a busy one does not."""
     import ray
 
-    started = []
-    for child in set(psutil.Process().children()) - set(older_children):
-        with suppress(psutil.NoSuchProcess):
-            if any(scratch in argument for argument in child.cmdline()):
-                started += [child, *child.children(recursive=True)]
+    daemons = [child for child in set(psutil.Process().children()) - set(older_children) if mentions(child, scratch)]
+    started = [process for daemon in daemons for process in with_descendants(daemon)]
+    # Ray would wait a second for each of these, which have nothing to finish.
+    kill_all([daemon for daemon in daemons if mentions(daemon, "/dashboard.py") or mentions(daemon, "/monitor.py")])
     ray.shutdown()
     kill_all(started)
-
-
-def kill_all(started: list[psutil.Process]) -> None:
-    for process in started:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(started, timeout=2)

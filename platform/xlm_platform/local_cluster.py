@@ -12,7 +12,8 @@ from typing import Any
 import psutil
 
 from xlm_models.errors import UserError
-from xlm_platform.embedded import close_to_the_outside, environment, kill_all, scratch_folder
+from xlm_platform.embedded import close_to_the_outside, environment, scratch_folder
+from xlm_platform.processes import kill_all, with_descendants
 from xlm_platform.tracking.ui import is_listening, mlflow_server
 from xlm_platform.uris import SQLITE
 
@@ -78,13 +79,8 @@ def local_cluster(folder: Path, nodes: int = 2, port: int = 8265, mlflow_port: i
 
 
 def processes_of(node: Any) -> list[psutil.Process]:
-    roots = [
-        psutil.Process(one.process.pid)
-        for own in node.all_processes.values()
-        for one in own
-        if one.process.poll() is None
-    ]
-    return [process for root in roots for process in [root, *root.children(recursive=True)]]
+    daemons = [one.process for own in node.all_processes.values() for one in own if one.process.poll() is None]
+    return [process for daemon in daemons for process in with_descendants(psutil.Process(daemon.pid))]
 
 
 def _shut_down(cluster: LocalCluster) -> None:

@@ -62,7 +62,8 @@ class Runtime:
     def close(self) -> None:
         self._stack.close()
 
-    def start(self) -> None:
+    def start(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """`meanwhile` is called once Ray is imported, since two threads that import at once can trip each other."""
         if self.log is not None:
             return
         self.storage.make_folder()
@@ -71,6 +72,7 @@ class Runtime:
         self._stack.enter_context(environment(_ALWAYS))
         import ray
 
+        meanwhile()
         if ray.is_initialized():
             return
         # Under `uv run`, Ray would upload the working directory, corpus and all.

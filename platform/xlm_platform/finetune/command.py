@@ -25,7 +25,7 @@ from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
 from xlm_platform.train.fixed import refuse_changes
 from xlm_platform.train.stored_model import BEST, Best
-from xlm_platform.workplace import at_work
+from xlm_platform.workplace import at_work, tracker_beside_ray
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ def finetune(job: FinetuneJob) -> Finetuned:
         if stored and begun:
             refuse_changes(job, stored.settings, settings)
         goes_on = stored if stored and (begun or stored.settings == settings) else None
-        with Tracker(job, goes_on.mlflow_run_id if goes_on else None) as tracker:
+        pending = partial(pending_trials, folder, trials, dataset.task)
+        with tracker_beside_ray(job, goes_on.mlflow_run_id if goes_on else None, runtime, bool(pending())) as tracker:
             (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id))
             tracker.parameters(job_parameters(job))
-            pending = partial(pending_trials, folder, trials, dataset.task)
             if pending():
                 with closing(_launch(job, dataset, pending, runtime, lease)) as events:
                     _record(events, tracker, dataset)

@@ -21,7 +21,7 @@ from xlm_platform.search.space import Space, settings_at
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
 from xlm_platform.train.fixed import fixed_settings, refuse_changes
-from xlm_platform.workplace import at_work
+from xlm_platform.workplace import at_work, tracker_beside_ray
 
 _FIXED = (
     "search.score",
@@ -55,12 +55,12 @@ def tune(job: Job) -> Searched:
         stored = (folder / SEARCH).read_record(SearchRecord)
         record = SearchRecord(_settings(job, setting), setting.digests, "", skips_marks=True)
         record = _continued(job, stored, record) if stored and trials.all() else record
-        with Tracker(job, stored.mlflow_run_id if stored else None) as parent:
+        proposals = Proposals(space, job.search, trials, setting.scoring.sign)
+        if (first := proposals.next()) is not None:
+            _refuse_mixed_tags(job, record, setting)
+        with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
             (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
             parent.parameters(job_parameters(job))
-            proposals = Proposals(space, job.search, trials, setting.scoring.sign)
-            if (first := proposals.next()) is not None:
-                _refuse_mixed_tags(job, record, setting)
             ended = _run(setting, trials, first, proposals, parent, runtime)
             return _conclude(job, space, setting.scoring, ended, parent)
 

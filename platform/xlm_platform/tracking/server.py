@@ -4,6 +4,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,20 @@ class _OpenRun:
     last_steps: dict[str, int]
 
 
+def _set_variables() -> None:
+    for variable, value in (QUIET | _IMPATIENT).items():
+        os.environ.setdefault(variable, value)
+
+
+def warm_up(uri: str) -> None:
+    """Imports MLflow and makes its database, which takes seconds. `Server` says what is wrong, if anything is."""
+    _set_variables()
+    with suppress(Exception):
+        from mlflow import MlflowClient
+
+        MlflowClient(uri)
+
+
 def may_pass(error: Exception) -> bool:
     """As against a refusal, which would only be repeated."""
     from mlflow import MlflowException
@@ -42,8 +57,7 @@ class Server:
 
     def __init__(self, uri: str, storage: Location, experiment: str, name: str, run_id: str | None) -> None:
         """A new run needs the server now. One that is reopened can do without it for a while."""
-        for variable, value in (QUIET | _IMPATIENT).items():
-            os.environ.setdefault(variable, value)
+        _set_variables()
         from mlflow import MlflowException
 
         self.uri, self.run_id = uri, run_id or ""

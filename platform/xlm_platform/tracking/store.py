@@ -28,7 +28,11 @@ def tracking_uri(job: BaseJob) -> str:
         raise UserError(
             f"MLflow's database cannot live on {storage}. Set tracking.uri to a server or to sqlite:///FILE."
         )
-    return f"{SQLITE}{storage.path}/{DATABASE}"
+    return own_database(job)
+
+
+def own_database(job: BaseJob) -> str:
+    return f"{SQLITE}{job.root.path}/{DATABASE}"
 
 
 def follow_move(uri: str) -> None:

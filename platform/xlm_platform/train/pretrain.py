@@ -7,6 +7,7 @@ from pathlib import Path
 
 from xlm_platform.console import note
 from xlm_platform.corpus.summary import summarise
+from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.layout import PRETRAINING
 from xlm_platform.runtime import Runtime
 from xlm_platform.settings.pretraining import Job
@@ -18,7 +19,7 @@ from xlm_platform.train.events import Measured, Score, Scores, main_scores
 from xlm_platform.train.logbook import log_corpus, log_event, parameters_of
 from xlm_platform.train.run import Run, stored_run
 from xlm_platform.train.setup import Setup
-from xlm_platform.workplace import at_work
+from xlm_platform.workplace import at_work, tracker_beside_ray
 
 _MEASURES = "measures.json"
 
@@ -48,13 +49,18 @@ def pretrain(job: Job) -> Trained:
     with at_work(job, PRETRAINING) as (runtime, lease):
         stored = stored_run(job)
         run = replace(Run.planned(job, setup.corpus(runtime.map), stored, setup.origin), lease=lease)
-        with Tracker(job, stored.mlflow_run_id if stored else None) as tracker:
+        resume = run.checkpoints.resumable(note)
+        quick = None if run.is_over(resume) else run.quick_measures()
+        with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, quick is not None) as tracker:
             run.store(tracker.run_id)
             tracker.parameters(parameters_of(run))
             if not stored:
                 (run.folder / _MEASURES).remove()
             log_corpus(tracker, summarise(run.cache, run.corpus, setup.found.passed_over))
-            _train(run, runtime, tracker)
+            if quick is None:
+                _tell_why_it_is_over(run, resume)
+            else:
+                _train(run, resume, quick, runtime, tracker)
             tracker.flush()
             last, model = run.checkpoints.listed()[-1], run.checkpoints.chosen(note, verify=False)
             assert model is not None
@@ -75,17 +81,17 @@ def pretrain(job: Job) -> Trained:
     )
 
 
-def _train(run: Run, runtime: Runtime, tracker: Tracker) -> None:
-    verified = [run.checkpoints.resumable(note)]
-    if run.is_over(verified[0]):
-        if run.watch(verified[0]).spent:
-            note(f"{run.folder} has stopped early. Raise train.patience to go on, or set it to 0.")
-        else:
-            note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
-        return
+def _tell_why_it_is_over(run: Run, last: Checkpoint | None) -> None:
+    if run.watch(last).spent:
+        note(f"{run.folder} has stopped early. Raise train.patience to go on, or set it to 0.")
+    else:
+        note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
+
+
+def _train(run: Run, first: Checkpoint | None, quick: QuickMeasures, runtime: Runtime, tracker: Tracker) -> None:
+    verified = [first]
     for warning in estimate(run).warnings:
         note(warning)
-    quick = run.quick_measures()
     runtime.start()
     # Ray reads its settings when it is imported.
     from xlm_platform.train.launch import Remaining, on_ray, pretraining

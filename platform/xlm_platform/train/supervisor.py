@@ -12,6 +12,7 @@ import psutil
 import ray
 
 from xlm_models.errors import UserError
+from xlm_platform.processes import is_alive
 from xlm_platform.runtime import Runtime
 from xlm_platform.train.resources import Workers
 
@@ -70,7 +71,7 @@ def supervised(
 def _identity(pid: int) -> tuple[int, float] | None:
     """What tells a living process from any other."""
     with suppress(psutil.NoSuchProcess):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+        if is_alive(process := psutil.Process(pid)):
             return pid, process.create_time()
     return None
 
