@@ -84,14 +84,12 @@ class Jobs:
             raise UserError("--address should be the URL of Ray's dashboard, such as http://127.0.0.1:8265.")
         from ray.job_submission import JobSubmissionClient
 
-        for chatty in ("job.sdk", "dashboard_sdk"):
-            logging.getLogger(f"ray.dashboard.modules.{chatty}").setLevel(logging.WARNING)
         with self._plain_words(), environment({_ADDRESS: self.address}):  # Else RAY_ADDRESS would win over ours.
             self.client = JobSubmissionClient(self.address)
 
     def submit(self, command: str, files: Mapping[str, str]) -> RayJob:
         name = json.loads(files["job.yaml"]).get("name", "run")
-        with tempfile.TemporaryDirectory() as folder, self._plain_words():
+        with tempfile.TemporaryDirectory() as folder, self._plain_words(), _without_chatter():
             for file, text in files.items():
                 Path(folder, file).write_text(text, encoding="utf-8")
             job_id = self.client.submit_job(
@@ -161,3 +159,14 @@ class Jobs:
             raise UserError(f"Cannot reach Ray at {address}. Check --address. Jobs that run there go on.") from None
         except RuntimeError as error:
             raise UserError(without_secrets(f"Ray at {address} says: {str(error).strip().splitlines()[-1]}")) from None
+
+
+@contextmanager
+def _without_chatter() -> Iterator[None]:
+    """Several of Ray's loggers tell of each folder that they upload."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(before)

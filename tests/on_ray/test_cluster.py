@@ -100,6 +100,7 @@ def test_a_submitted_run_outlives_every_fault_on_the_same_batches(nodes, s3, sma
 
     log = xlm(nodes, "jobs", "logs", job_id).stdout
     assert all(words in log for words in ["MLflow is away", "room for more", "node is leaving", "Stopped."]), log
+    assert "View run" not in log  # MLflow would print that among the results.
     client, record = MlflowClient(nodes.exports["MLFLOW_TRACKING_URI"]), (folder / "run.json").read_record(RunRecord)
     history = sorted((one.step, one.value) for one in client.get_metric_history(record.mlflow_run_id, "train/loss"))
     steps = [step for step, _ in history]
@@ -119,7 +120,7 @@ def test_submit_exits_with_the_jobs_status_and_needs_the_token(nodes, tmp_path):
     xlm(nodes, "init", "smoke", "-o", "smoke.yaml")
     failed = xlm(nodes, "submit", "prepare", "smoke.yaml", f"storage={tmp_path}", "data.text=/nowhere", status=2)
     assert "does not exist" in failed.stderr
-    assert "INFO dashboard_sdk" not in failed.stderr
+    assert failed.stderr.startswith("Submitted ")
     listed = xlm(nodes, "jobs", "list", "--json").stdout
     assert [json.loads(listed)[-1][key] for key in ("job_id", "status")] == failed.stdout.split()
     assert (nodes.folder / "token").read_text() not in listed + failed.stderr

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 from tests.corpus.helpers import prepared
-from tests.docs import ROOT, commands
+from tests.docs import ROOT, blocks, commands
 from tests.evaluate.helpers import topic_task
 from tests.stream.helpers import same
 from tests.train.helpers import final_weights, finished, launch, losses
@@ -220,3 +220,6 @@ def test_the_commands_in_the_docs_run(small_job, xlm_job, django_corpus, django_
         )
         result = CliRunner().invoke(cli.app, [*own, *small], catch_exceptions=False)
         assert (result.exit_code, bool(result.stdout)) == (0, True), arguments
+    [program] = blocks(ROOT / "docs" / "jobs.md", "python")
+    exec(program, {})
+    assert api.load_model("best-encoder").model.config.width == 128

@@ -15,7 +15,12 @@ from xlm_platform.storage import Location
 from xlm_platform.uris import without_secrets
 
 # MLflow reads these when it is imported, which is why this package imports it late.
-QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_LOGGING_LEVEL": "ERROR"}
+QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}  # Else four minutes a call.
 
 Prune = Callable[[Callable[[int], bool]], list[int]]  # From whether to spare a step, to the steps that are left.
