@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,7 +105,7 @@ def _without_header(location: Location, rows: Sequence[tuple[int, list[str]]]) -
     """XTREME's pair and label, a text and its label, or CoLA's source, label, judgement and sentence."""
     width = max(index for index, cell in enumerate(["x", *rows[0][1]]) if cell.strip())
     cola = width == 4 and rows[0][1][1] in ("0", "1")
-    if width not in (2, 3) and not cola:
+    if not cola and (width not in (2, 3) or _opens_with_a_header(rows, width)):
         raise UserError(
             f"{location} is in no known layout. Give it a header with tab-separated columns `text` and `label`, "
             "or `sentence1`, `sentence2` and `label`."
@@ -114,6 +115,13 @@ def _without_header(location: Location, rows: Sequence[tuple[int, list[str]]]) -
         for number, row in _of_width(location, rows, width)
     )
     return TaskFile([one for part in parts for one in _example(location, *part)], metric="matthews" if cola else None)
+
+
+def _opens_with_a_header(rows: Sequence[tuple[int, list[str]]], width: int) -> bool:
+    """One with names that we do not know, as `tweet` and `sentiment`. It would become an example, with its own class."""
+    first = [cell.strip().lower() for cell in rows[0][1][:width]]
+    others = Counter(row[width - 1].strip().lower() for _, row in rows[1:] if len(row) >= width)
+    return first[-1] not in others and (bool(_LABELS.keys() & first) or min(others.values(), default=0) >= 10)
 
 
 def _example(

@@ -77,6 +77,7 @@ def work(
         if tuning.done < tuning.course.end:
             return
         tuning.keeper.conclude(outcome := tuning.finish())
+        del tuning  # Or two models would be on the device at once.
         yield outcome
 
 
@@ -113,18 +114,8 @@ class _Tuning:
         batches = (batch_of(own[lanes], self.tokenizer.ids.pad, self.used.new_ids).map(as_tensor) for own in rows)
         every = Intervals(settings.log_every, settings.valid_every or self.epoch, settings.checkpoint_every)
         never_better = Watch(best=-math.inf)  # The keeper holds the best weights, so they need no checkpoint.
-        for event in train_loop(
-            self.step,
-            batches,
-            course,
-            every,
-            self._validate,
-            self._save,
-            never_better,
-            start,
-            here.rank,
-            here.interrupted,
-        ):
+        hooks = self._validate, self._save, never_better
+        for event in train_loop(self.step, batches, course, every, *hooks, start, here.rank, here.interrupted):
             if isinstance(event, Validated):
                 self.keeper.see(event.step, event.scores)
             yield event

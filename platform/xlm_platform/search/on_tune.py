@@ -15,6 +15,7 @@ from xlm_models.errors import UserError
 from xlm_platform.embedded import environment
 from xlm_platform.nodes import live_nodes
 from xlm_platform.runtime import Runtime
+from xlm_platform.search.pausing import PassOn, Raised
 from xlm_platform.search.proposals import Proposals
 from xlm_platform.search.records import Paused, Trial, Trials
 from xlm_platform.search.setting import Setting
@@ -111,7 +112,7 @@ def run_trials(
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
-            run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0, callbacks=[_PassOn(stop, flag)]),
+            run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0, callbacks=[PassOn(stop, flag)]),
         ).fit()
 
 
@@ -131,36 +132,6 @@ def _workers_at(job: Job, point: Point) -> int:
     return 1
 
 
-class _Raised:
-    """Whether a file is there, by which the command tells its trials to save and stop. It looks once a second."""
-
-    def __init__(self, flag: Location) -> None:
-        self.flag, self.raised, self.looked_at = flag, False, 0.0
-
-    def __call__(self) -> bool:
-        if not self.raised and time.monotonic() - self.looked_at > 1:
-            with suppress(OSError):
-                self.looked_at, self.raised = time.monotonic(), self.flag.exists()
-        return self.raised
-
-
-class _PassOn(tune.Callback):
-    """Raises the flag once the command has had a signal."""
-
-    def __init__(self, stop: StopRequest, flag: Location) -> None:
-        self.stop, self.flag, self.raised = stop, flag, False
-
-    def on_step_begin(self, iteration: int, trials: list[Any], **_: Any) -> None:
-        if self.stop.made() and not any(trial.status == "RUNNING" for trial in trials):
-            raise Paused  # Others may wait for room without end, and have nothing to save.
-        if self.stop.made() and not self.raised:
-            self.flag.write(b"")
-            self.raised = True
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
-
-
 def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: Room, flag: Location) -> None:
     import torch
 
@@ -168,7 +139,7 @@ def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: R
     from xlm_platform.search.trial import run_trial
     from xlm_platform.train.worker import work
 
-    here = Rank(torch.device("cuda:0" if room.gpu and config["workers"] == 1 else "cpu"), interrupted=_Raised(flag))
+    here = Rank(torch.device("cuda:0" if room.gpu and config["workers"] == 1 else "cpu"), interrupted=Raised(flag))
     torch.set_num_threads(room.cpus)
     reports, sent = [], time.monotonic()
 

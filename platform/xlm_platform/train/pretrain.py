@@ -99,9 +99,9 @@ def _train(run: Run, first: Checkpoint | None, quick: QuickMeasures, runtime: Ru
     def remaining() -> Remaining | None:
         run.check_lease()
         resume = verified.pop() if verified else run.checkpoints.resumable(note)
-        return (
-            None if run.is_over(resume) else Remaining(resume and resume.record.step, pretraining(run, resume, quick))
-        )
+        if run.is_over(resume):
+            return None
+        return Remaining(resume and resume.record.step, pretraining(run, resume, quick))
 
     memory = partial(memory_bytes, run, gpu_bytes=None)
     events = on_ray(remaining, run.job.cluster, min(run.plan.batch_sizes), runtime, memory)
