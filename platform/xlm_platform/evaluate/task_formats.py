@@ -118,7 +118,7 @@ def _without_header(location: Location, rows: Sequence[tuple[int, list[str]]]) -
 
 
 def _opens_with_a_header(rows: Sequence[tuple[int, list[str]]], width: int) -> bool:
-    """One with names that we do not know, as `tweet` and `sentiment`. It would become an example, with its own class."""
+    """Of names that we do not know, as `tweet` and `mood`. It would become an example, with a class of its own."""
     first = [cell.strip().lower() for cell in rows[0][1][:width]]
     others = Counter(row[width - 1].strip().lower() for _, row in rows[1:] if len(row) >= width)
     return first[-1] not in others and (bool(_LABELS.keys() & first) or min(others.values(), default=0) >= 10)
