@@ -24,6 +24,11 @@ class Candidate:
     text: str
     probability: float
 
+    @property
+    def shown(self) -> str:
+        """A bare word mark spells nothing."""
+        return self.text or "▁"
+
 
 class Pretrained:
     """A model with its tokenizer. `lang` is a text's language, which a model with language embeddings needs."""

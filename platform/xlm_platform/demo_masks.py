@@ -33,7 +33,7 @@ def fill_held_out(model: Pretrained, job: Job) -> Iterator[FilledMask]:
         if not guesses:
             continue
         place = max(words or guesses, key=lambda one: guesses[one][0].probability)
-        shown = [guess.text or "▁" for guess in guesses[place]]
+        shown = [guess.shown for guess in guesses[place]]
         yield FilledMask(code, _masked_line(tokenizer, tokens, place), tokenizer.spelling(tokens[place]), shown)
 
 

@@ -159,9 +159,7 @@ def show_filled(filled: Sequence[FilledMask]) -> None:
 
 
 def show_candidates(masks: Sequence[Sequence[Candidate]]) -> None:
-    rows = (
-        [str(number), one.text or "▁", f"{one.probability:.4f}"] for number, own in enumerate(masks, 1) for one in own
-    )
+    rows = ([str(number), one.shown, f"{one.probability:.4f}"] for number, own in enumerate(masks, 1) for one in own)
     table(["mask", "token", "probability"], rows, text_columns=2)
 
 

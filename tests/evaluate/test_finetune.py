@@ -68,7 +68,9 @@ def test_the_export_predicts_and_learns_the_same_in_transformers(tokenizer, tmp_
     assert torch.equal(batch.tokens, inputs["input_ids"])
     labels = batch.labels[:, 0]
     if tagging:
-        assert {inputs.word_to_tokens(0, word).start for word in range(3)} <= set(batch.positions[0].tolist())
+        starts = [inputs.word_to_tokens(0, word).start for word in range(3)]
+        after_marks = [start + 1 for start in starts if inputs.tokens(0)[start] == "▁"]
+        assert sorted(starts + after_marks) == sorted(batch.positions[0].tolist())
         labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
     expected = theirs(**inputs, labels=labels, **{"langs": torch.ones_like(batch.tokens)} if layout == "xlm" else {})
     logits = expected.logits.take_along_dim(batch.positions[..., None], 1) if tagging else expected.logits[:, None]

@@ -91,7 +91,7 @@ def stop(process, how):
         family = [child for child in family if "Agent" not in title(child)]
     process.send_signal(how)
     process.wait(60)
-    wait_for(lambda: not [p for p in family if alive(p)], 20)
+    wait_for(lambda: not [p for p in family if alive(p)], 20 if how == signal.SIGKILL else 10)
     return process.communicate()[1]
 
 

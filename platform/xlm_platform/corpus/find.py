@@ -9,7 +9,7 @@ from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.bitext import find_bitext
 from xlm_platform.corpus.codes import halves
-from xlm_platform.corpus.sources import RawFile, find_text, in_languages
+from xlm_platform.corpus.sources import RawFile, find_text, in_languages, named_codes
 from xlm_platform.settings.pretraining import Data
 
 
@@ -33,7 +33,7 @@ def find(data: Data, storage: str) -> Found:
     text, passed_over = find_text(data.text, data, "data.text", ignore)
     if both := {file.location.name for file in text} & {file.location.name for file in valid}:
         raise UserError(f"{min(both)} is in both data.text and data.valid. Take it out of one.")
-    named = {code for file in text for code in (*file.languages, file.guess) if code}
+    named = named_codes(text)
     parallel, beside_bitext = find_bitext(data, named)
     named |= {code for file in parallel for code in file.languages}
     if all(file.languages for file in text):

@@ -71,6 +71,11 @@ def find_text(
     return list(found.values()), [name for name in passed_over if name not in found]
 
 
+def named_codes(files: Sequence[RawFile]) -> set[str]:
+    """All that their paths give or suggest."""
+    return {code for file in files for code in (*file.languages, file.guess) if code}
+
+
 def in_languages(files: Sequence[RawFile], languages: Collection[str] | None) -> list[RawFile]:
     """Without the files of other languages. A table is read to find out, unless its path is surely a code."""
 

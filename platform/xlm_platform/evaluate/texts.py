@@ -7,7 +7,7 @@ from xlm_models.errors import UserError
 from xlm_platform.corpus.clean import clean
 from xlm_platform.corpus.codes import absent, chosen
 from xlm_platform.corpus.readers import READERS
-from xlm_platform.corpus.sources import find_text, in_languages
+from xlm_platform.corpus.sources import find_text, in_languages, named_codes
 from xlm_platform.settings.pretraining import Data
 
 SAMPLE_LINES = 2000
@@ -18,8 +18,7 @@ def load_texts(path: str, languages: Sequence[str] | None = None, language: str 
     data = Data.model_validate({"text": {"path": path, "language": language}})
     lowest: dict[str, list[tuple[int, str]]] = defaultdict(list)
     files = find_text(data.text, data, "The text to score")[0]
-    named = {code for one in files for code in (*one.languages, one.guess) if code}
-    for file in in_languages(files, languages and chosen(languages, named)):
+    for file in in_languages(files, languages and chosen(languages, named_codes(files))):
         for block in READERS[file.format](file):
             code, (text, hashes) = "".join(file.languages) or block.language or file.guess or "", clean(block.lines)
             rows = set(zip(hashes.tolist(), text.to_pylist(), strict=True))

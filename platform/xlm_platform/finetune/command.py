@@ -46,10 +46,11 @@ def finetune(job: FinetuneJob) -> Finetuned:
             refuse_changes(job, stored.settings, settings)
         goes_on = stored if stored and (begun or stored.settings == settings) else None
         pending = partial(pending_trials, folder, trials, dataset.task)
-        with tracker_beside_ray(job, goes_on.mlflow_run_id if goes_on else None, runtime, bool(pending())) as tracker:
+        has_work = bool(pending())
+        with tracker_beside_ray(job, goes_on.mlflow_run_id if goes_on else None, runtime, has_work) as tracker:
             (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id))
             tracker.parameters(job_parameters(job))
-            if pending():
+            if has_work:
                 with closing(_launch(job, dataset, pending, runtime, lease)) as events:
                     _record(events, tracker, dataset)
             return _conclude(job, dataset, list(usable(outcomes_in(folder), trials, dataset.task).values()), tracker)

@@ -1,7 +1,7 @@
 """What a fine-tuning keeps: its best weights so far, and what it needs to go on after a stop."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, starmap
 
 from pydantic import TypeAdapter
@@ -49,7 +49,7 @@ class Keeper:
             OPTIMIZER: self.step.state_dict(),
             _BEST_WEIGHTS: self.best_weights,
         }
-        record = Record(done, self.step.model.config, corpus_digest=self.digest, tokens_per_second=rate)
+        record = replace(self._record(done, rate), corpus_digest=self.digest)
         self._write(unfinished(self.trial), record, {_BEST: TypeAdapter(Best | None).dump_json(self.best)}, groups)
 
     def resume(self) -> int:
@@ -74,13 +74,16 @@ class Keeper:
         return self.best
 
     def store_model(self, best: Best, vocabulary: dict[str, bytes], rate: float) -> None:
-        model = self.step.model
-        record = Record(best.step, model.config, valid=best.scores, valid_loss=-best.dev, tokens_per_second=rate)
-        self._write(Checkpoints.of(self.trial), record, vocabulary, {MODEL: model.state_dict()})
+        record = replace(self._record(best.step, rate), valid=best.scores, valid_loss=-best.dev)
+        self._write(Checkpoints.of(self.trial), record, vocabulary, {MODEL: self.step.model.state_dict()})
 
     def conclude(self, outcome: Outcome) -> None:
         self._as_writer(lambda: (self.trial / OUTCOME).write_record(outcome))
         self._as_writer(unfinished(self.trial).root.remove)
+
+    def _record(self, step: int, rate: float) -> Record:
+        """With nothing in the fields that only pretraining has."""
+        return Record(step, self.step.model.config, None, "", {}, None, 0, False, rate, {})
 
     def _write(
         self, target: Checkpoints, record: Record, files: dict[str, bytes], groups: dict[str, dict[str, Tensor]]

@@ -66,10 +66,8 @@ class _Attempt:
         self.store(planned_steps=steps, parameters=plan.parameters, reason=None)
 
         resume = run.checkpoints.resumable(print)
-        is_trained = resume and resume.record.step == steps
-        with closing(
-            _scored_again(resume, quick, here) if resume and is_trained else train(run, resume, quick)
-        ) as events:
+        last = resume if resume and resume.record.step == steps else None
+        with closing(_scored_again(last, quick, here) if last else train(run, resume, quick)) as events:
             for step, scores in self._scores(events, run):
                 if step == steps or step in rungs:
                     self._score(step, scores)

@@ -7,7 +7,7 @@ so it exists only once it is complete. Any number of workers can read it.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import xxhash
@@ -28,14 +28,14 @@ Loaded = TypeVar("Loaded")
 class Record:
     step: int
     config: EncoderConfig
-    plan: Plan | None = None  # Fine-tuning has none.
-    corpus_digest: str = ""
-    valid: Scores = field(default_factory=dict)  # Empty unless this step was validated.
-    valid_loss: float | None = None  # The one that the run watches.
-    stale: int = 0  # Validations since the best.
-    early_stopping: bool = False
-    tokens_per_second: float = 0.0
-    files: dict[str, str] = field(default_factory=dict)
+    plan: Plan | None  # Fine-tuning has none.
+    corpus_digest: str
+    valid: Scores  # Empty unless this step was validated.
+    valid_loss: float | None  # The one that the run watches.
+    stale: int  # Validations since the best.
+    early_stopping: bool
+    tokens_per_second: float
+    files: dict[str, str]
     shards: int = 1  # How many ranks each wrote their rows of every tensor.
 
 
@@ -47,8 +47,6 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint | None":
         record = (folder / RECORD).read_record(Record)
-        if record and not record.files:
-            raise Damaged(f"{folder / RECORD} names no files.")
         return cls(folder, record) if record else None
 
     @property

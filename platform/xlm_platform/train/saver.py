@@ -42,6 +42,7 @@ class Saver:
             stale=watch.stale,
             early_stopping=watch.patience > 0,
             tokens_per_second=rate,
+            files={},
             shards=self.step.share.ranks,
         )
         copies = {MODEL: on_the_host(self.step.weights()), OPTIMIZER: on_the_host(self.step.state_dict())}
