@@ -67,6 +67,11 @@ class Location:
     def base_name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def parent(self) -> "Location":
+        name, mark, options = (self.name, "", "") if self.is_local else self.name.partition("?")
+        return Location(self.filesystem, self.path.rpartition("/")[0], f"{name.rpartition('/')[0]}{mark}{options}")
+
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 
@@ -114,7 +119,7 @@ class Location:
                 partial.unlink()
             if error.errno in _PASSING:
                 raise
-            raise UserError(
+            raise StorageFault(
                 f"Cannot write to {self}: {error.strerror}. Mend that, and run the command again."
             ) from None
 
@@ -123,6 +128,15 @@ class Location:
             self.filesystem.delete_dir(self.path)
         elif self.exists():
             self.filesystem.delete_file(self.path)
+
+    def move_to(self, target: "Location") -> None:
+        """Rename a folder of files. Object storage has no folders, so there the files move one by one."""
+        if self.is_local:
+            self.filesystem.move(self.path, target.path)
+            return
+        for file in self.children():
+            self.filesystem.move(file.path, (target / file.base_name).path)
+        self.remove()
 
     def write_record(self, record: Any) -> None:
         """Store a dataclass as JSON, with the format's version."""
@@ -152,7 +166,11 @@ class Location:
         return json.loads(content)
 
 
-class Damaged(UserError):
+class StorageFault(UserError):
+    """The storage is at fault, and not the job. Once it is mended, the same command goes on."""
+
+
+class Damaged(StorageFault):
     """Something that was stored does not read back as it was written."""
 
 
