@@ -23,7 +23,7 @@ from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import TEMPLATES
 from xlm_platform.stream.batches import language_rows
 from xlm_platform.train.checkpoint import Checkpoint
-from xlm_platform.train.run import Run, stored_run
+from xlm_platform.train.run import Run
 from xlm_platform.train.setup import Setup
 from xlm_platform.train.tensors import read_model
 from xlm_platform.train.worker import work
@@ -34,8 +34,7 @@ ARMS = {"alone": "ne", "with English": "ne, en", "with Hindi": "ne, hi", "with b
 
 def trained(job: Job) -> tuple[Run, Checkpoint]:
     """The run and its best checkpoint."""
-    corpus = Setup.of(job).corpus(lambda function, items, _: map(function, items))
-    run = Run.planned(job, corpus, stored_run(job))
+    run = Setup.of(job).open_run(lambda function, items, _: map(function, items))
     run.store("")
     newest = run.checkpoints.load_newest(Checkpoint.verified, print)
     if not run.is_over(newest):

@@ -1,5 +1,6 @@
 """The stream's speed, and its reads at the size of CC-100: `python -m benchmarks.stream`."""
 
+import itertools
 import resource
 import statistics
 import tempfile
@@ -7,12 +8,15 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from xlm_platform import api
+from xlm_platform.corpus import token_shards
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, Language, Tally, Vocabulary
+from xlm_platform.corpus.token_shards import write_token_shard
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import TEMPLATES
 from xlm_platform.storage import Location
@@ -23,6 +27,7 @@ from xlm_platform.train.run import Run
 VOCABULARY = Vocabulary("", "", 250_002)
 SHARD_TOKENS = 3_500_000  # About what a text shard gives.
 STEP = 1_000_000
+SPANS = 60
 
 
 def cc100_sizes(total: float) -> list[int]:
@@ -40,20 +45,30 @@ def corpus_of(sizes: list[int], write: Callable[[int], str]) -> Corpus:
 
 
 def speed(job: Job, cache: Cache) -> None:
+    """Times the same spans from shards with checksums, and from bare arrays that are read with no check at all."""
+    sizes = cc100_sizes(3e8)
     rng = np.random.default_rng(0)
-    corpus = corpus_of(
-        cc100_sizes(3e8), lambda n: cache.write("tokens", ".bin", rng.integers(4, 250_000, n, "<u4").tobytes())
-    )
+    checked = corpus_of(sizes, lambda count: write_token_shard(cache, rng.integers(4, 250_000, count), VOCABULARY))
+    bare = corpus_of(sizes, lambda count: cache.write("tokens", ".bin", rng.integers(4, 250_000, count, "<u4").data))
     for rows, length, ranks in [(8192, 512, 8), (8192, 512, 512), (32, 128, 1)]:
-        run = Run.planned(api.load_job(job, [f"train.batch_size={rows}", f"train.seq_len={length}"]), corpus)
-        start, tokens = time.perf_counter(), 0
-        for batch in run.stream(ranks // 2, ranks).batches(STEP):
-            tokens += batch.tokens.size
-            if (seconds := time.perf_counter() - start) > 3:
-                break
+        shaped = api.load_job(job, [f"train.batch_size={rows}", f"train.seq_len={length}"])
+        with_checks, without = (Run.planned(shaped, corpus).stream(ranks // 2, ranks) for corpus in (checked, bare))
+        rates, costs = [], []
+        for start in itertools.islice(with_checks.plan.span_starts(STEP), SPANS):
+            rates.append(span_rate(with_checks, start))
+            with mock.patch.object(token_shards, "plausible_tokens", lambda *_: True):
+                costs.append(span_rate(without, start) / rates[-1] - 1)
         print(
-            f"{rows} × {length}, one of {ranks} ranks: {tokens / seconds / 1e6:.1f}M tokens/s on one core", flush=True
+            f"{rows} × {length}, one of {ranks} ranks: {statistics.median(rates) / 1e6:.1f}M tokens/s on one core; "
+            f"checksums add {statistics.median(costs):.1%} to the time",
+            flush=True,
         )
+
+
+def span_rate(stream: Stream, start: int) -> float:
+    began = time.perf_counter()
+    tokens = sum(batch.tokens.size for batch in stream.span_batches(start))
+    return tokens / (time.perf_counter() - began)
 
 
 def reads(stream: Stream, ranks: int) -> None:

@@ -35,8 +35,10 @@ def write_languages(corpus: Path, folder: Path) -> None:
 
 def seconds(job: Job) -> tuple[float, float]:
     """Of a step and of a validation, at the default batch and amount of held-out text."""
-    events, default = work(new_run(job), None, torch.device("cpu")), Train()
-    first, second, end = (time.perf_counter() for event in events if isinstance(event, Progress | Validated))
+    default = Train()
+    with new_run(job) as run:
+        events = work(run, None, torch.device("cpu"))
+        first, second, end = (time.perf_counter() for event in events if isinstance(event, Progress | Validated))
     rows = [-(-train.valid_tokens // (train.seq_len - 1)) for train in (default, job.train)]
     return (second - first) * default.batch_size / job.train.batch_size, (end - second) * rows[0] / rows[1]
 

@@ -19,8 +19,7 @@ from xlm_models.step import as_tensor
 from xlm_platform import api
 from xlm_platform.settings.pretraining import Job, Train
 from xlm_platform.tracking.server import QUIET
-from xlm_platform.train.run import Run
-from xlm_platform.train.setup import prepared
+from xlm_platform.train.setup import new_run
 from xlm_platform.train.start import make_step, new_model
 
 WORKERS, ROWS, LENGTH, SAVE_EVERY = 2, 32, 128, 10
@@ -30,8 +29,8 @@ def bare_ranks(job: Job) -> None:
     """Under torchrun. The batches are in memory before the clock starts, and the first step is not timed."""
     distributed.init_process_group("gloo")
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // WORKERS))
-    run = Run.planned(job, prepared(job)[1])
-    batches = [batch.map(as_tensor) for batch in run.stream(distributed.get_rank(), WORKERS).batches(0)]
+    with new_run(job) as run:
+        batches = [batch.map(as_tensor) for batch in run.stream(distributed.get_rank(), WORKERS).batches(0)]
     step, ticks = make_step(run, new_model(run), WORKERS), []
     for number, batch in enumerate(batches):
         step(batch, run.plan.lr(number), number)

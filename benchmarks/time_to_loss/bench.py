@@ -21,7 +21,9 @@ def together(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
 
 class Bench:
     def __init__(self, job: Job, processes: int, threads: int) -> None:
-        self.job, self.threads, self.corpus = job, threads, prepared(job)[1]
+        self.job, self.threads = job, threads
+        with prepared(job) as (_, corpus):
+            self.corpus = corpus
         self.pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
         self.file = Path(job.storage, f"time-to-loss-{self.corpus.digest}-{threads}.jsonl")
         self.lock = threading.Lock()

@@ -62,13 +62,13 @@ def init(template: str = "starter", output: str | Path = "job.yaml") -> Path:
 
 
 def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
-    """Ingest the text, learn the vocabulary and encode. What is cached is not done again."""
+    """Ingest the text, learn the vocabulary and encode. What is cached is verified, and not done again."""
     checked = load_job(job, overrides)
     from xlm_platform.corpus.summary import summarise
     from xlm_platform.train.setup import prepared
 
-    setup, corpus = prepared(checked)
-    return summarise(setup.cache, corpus, setup.found.passed_over)
+    with prepared(checked, thorough=True) as (setup, corpus):
+        return summarise(setup.cache, corpus, setup.passed_over)
 
 
 def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
@@ -77,7 +77,8 @@ def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
     from xlm_platform.train.estimate import estimate
     from xlm_platform.train.setup import new_run
 
-    return estimate(new_run(checked))
+    with new_run(checked) as run:
+        return estimate(run)
 
 
 def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
@@ -129,7 +130,8 @@ def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overw
     from xlm_platform import evaluation
     from xlm_platform.train.setup import new_run
 
-    return evaluation.adapt(new_run(checked, anew=True), target, overwrite)
+    with new_run(checked, anew=True) as run:
+        return evaluation.adapt(run, target, overwrite)
 
 
 def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tuple[Trained, list[FilledMask]]:
@@ -171,11 +173,14 @@ def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], 
     serve_ui(_job_or_storage(target), port, on_ready)
 
 
-def clean(target: str | Path = "runs", delete: bool = False) -> Unused:
-    """The prepared data that no run or search uses, in a job file's storage or in a storage folder."""
+def clean(target: str | Path = "runs", delete: bool = False, force: bool = False) -> Unused:
+    """The prepared data that no run or search uses, in a job file's storage or in a storage folder.
+
+    Data whose raw text is gone is kept, unless `force` is given.
+    """
     from xlm_platform import unused
 
-    return unused.clean(_job_or_storage(target).root, delete)
+    return unused.clean(_job_or_storage(target).root, delete, force)
 
 
 def submit(

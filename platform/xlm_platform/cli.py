@@ -25,6 +25,7 @@ from xlm_platform.options import (
     example,
     print_result,
 )
+from xlm_platform.train.failures import GaveUp, WorkerBug
 
 app = typer.Typer(
     help="Pretrain multilingual encoders from raw text.",
@@ -106,7 +107,7 @@ def evaluate(
     layer: Annotated[int | None, typer.Option(help="Use the output of this block. Default: two thirds up.")] = None,
     languages: Annotated[str, typer.Option(help="Only these, as in deu,swh.")] = "",
     lang: Annotated[str | None, typer.Option(help="What the probe trains on, or the language of a text.")] = None,
-    max_examples: Annotated[int | None, typer.Option(min=1, help="Sentences or spans for each language.")] = None,
+    max_examples: Annotated[int | None, typer.Option(min=1, help="Sentences, and spans, for each language.")] = None,
     baseline: Annotated[list[str] | None, typer.Option(help="Another model for the table, of any kind.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -221,10 +222,11 @@ def clean(
     delete: Annotated[
         bool, typer.Option("--delete", help="Remove it. It can be prepared again from the text.")
     ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also data whose raw text is gone.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the prepared data that no run or search uses."""
-    print_result(api.clean(target, delete), as_json, tables.show_unused)
+    print_result(api.clean(target, delete, force), as_json, tables.show_unused)
 
 
 app.add_typer(cluster_commands.app)
@@ -239,3 +241,6 @@ def main() -> None:
     except (UserError, OSError) as error:  # The system's own message names the file and the cause.
         note(f"Error: {error}")
         sys.exit(2)
+    except (GaveUp, WorkerBug) as error:  # This process's own traceback would add nothing.
+        note(f"Error: {error}")
+        sys.exit(1)

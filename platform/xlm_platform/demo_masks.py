@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from xlm_models.inference import Candidate, Pretrained
 from xlm_models.tokenizers import MASK, Tokenizer
+from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import read_tokens
+from xlm_platform.corpus.provenance import SourcedCorpus
+from xlm_platform.layout import CORPUS
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.train.setup import prepared
 
 _MOST_MASKS = 100
 _SHOWN = ("en", "de", "es", "ru", "el", "ar", "ja", "zh_Hans")
@@ -24,9 +26,12 @@ class FilledMask:
 
 def fill_held_out(model: Pretrained, job: Job) -> Iterator[FilledMask]:
     """In a few languages, mask each long piece of the held-out text in turn, and show where the model is surest."""
-    tokenizer, (setup, corpus) = model.tokenizer, prepared(job)
+    tokenizer, cache = model.tokenizer, Cache.under(job.root)
+    pinned = (job.folder / CORPUS).read_record(SourcedCorpus)
+    assert pinned is not None
+    corpus = pinned.corpus
     for code in (code for code in _SHOWN if code in corpus.languages and not model.model.config.causal):
-        tokens = read_tokens(setup.cache, corpus.languages[code].valid_path, corpus.vocabulary).tolist()
+        tokens = read_tokens(cache, corpus.languages[code].valid_path, corpus.vocabulary).tolist()
         places = [place for place in range(len(tokens)) if _is_prose(tokenizer, tokens, place)]
         guesses = {place: _guess(model, tokens, place, code) for place in places[:_MOST_MASKS]}
         words = [place for place, own in guesses.items() if own[0].text.isalpha()]

@@ -8,12 +8,13 @@ from pathlib import Path
 from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
 from xlm_platform.evaluate.aligned import load_aligned
-from xlm_platform.evaluate.losses import SPANS, text_losses
+from xlm_platform.evaluate.losses import text_losses
 from xlm_platform.evaluate.quick import Measures
 from xlm_platform.evaluate.task_data import load_dataset
-from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.evaluate.transfer import Results, probe, retrieval, usual_layer
+from xlm_platform.evaluate.unseen import unseen_texts
 from xlm_platform.settings.finetuning import TaskData
+from xlm_platform.train.lineage import training_texts
 from xlm_platform.train.pretrained import check_target, load_any, load_model, write_export
 from xlm_platform.train.run import Run
 from xlm_platform.train.start import inherited
@@ -30,6 +31,7 @@ class Scored:
 @dataclass(frozen=True)
 class Evaluation(Scored):
     baselines: dict[str, Scored]
+    left_out: dict[str, int]  # Under `loss`: the lines of each language's sample that are training text.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def evaluate(
 ) -> Evaluation:
     """The first model is the user's, and the others are baselines."""
     score: Callable[[Pretrained, int], Results]
+    left_out: dict[str, int] = {}
     if measure == "retrieval":
         aligned = load_aligned(path, languages, most)
         score = lambda model, depth: retrieval(model, aligned, depth)  # noqa: E731
@@ -62,8 +65,11 @@ def evaluate(
         )
         score = lambda model, depth: probe(model, dataset, depth)  # noqa: E731
     elif measure == "loss":
-        texts = load_texts(path, languages, lang)
-        score = lambda model, _: text_losses(model, texts, most or SPANS)  # noqa: E731
+        training = {text.corpus.digest: text for name in models for text in training_texts(name)}
+        unseen = unseen_texts(path, languages, lang, most, list(training.values()))
+        texts = {code: text.lines for code, text in unseen.items() if text.lines}
+        left_out = {code: text.trained_on for code, text in unseen.items()}
+        score = lambda model, _: text_losses(model, texts, most)  # noqa: E731
     else:
         raise UserError(f"There is no measure {measure!r}. Choose retrieval, probe or loss.")
 
@@ -77,7 +83,9 @@ def evaluate(
         mean = {name: statistics.fmean(own[name] for own in results.values() if name in own) for name in names}
         return Scored(None if measure == "loss" else depth, results, mean)
 
-    return Evaluation(**vars(scored(models[0])), baselines={name: scored(name) for name in models[1:]})
+    return Evaluation(
+        **vars(scored(models[0])), baselines={name: scored(name) for name in models[1:]}, left_out=left_out
+    )
 
 
 def adapt(run: Run, folder: Path, overwrite: bool) -> Adapted:

@@ -24,6 +24,7 @@ class Work:
     description: str
     size: Callable[[Any], int] | None = None  # An item's bytes.
     done: Callable[[Any], int] | None = None  # How many of them an unfinished item has behind it.
+    worth_ray_bytes: int = 1 << 23  # Less than this is done sooner than Ray starts.
 
 
 class Map(Protocol):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TextIO, TypeVar
 
 from xlm_models.errors import UserError
-from xlm_platform.console import console, note
+from xlm_platform.console import keeping_the_terminal, note
 from xlm_platform.embedded import environment, ray_constant, scratch_folder, start_embedded
 from xlm_platform.layout import LOGS
 from xlm_platform.mapping import Work, tracked
@@ -25,7 +25,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _TASKS, _TASK_BYTES = 512, 1 << 22
-_WORTH_RAY_BYTES = 1 << 23
 
 # Read when Ray is imported or started.
 _ALWAYS = {
@@ -104,8 +103,7 @@ class Runtime:
         folder.mkdir(exist_ok=True)
         path = folder / f"ray-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
         file = self._stack.enter_context(path.open("a", buffering=1, encoding="utf-8"))
-        console.file = sys.stderr
-        self._stack.callback(setattr, console, "file", None)
+        self._stack.enter_context(keeping_the_terminal())
         _move_ray_loggers(sys.stderr, file)
         self._stack.callback(_move_ray_loggers, file, sys.stderr)
         self._stack.enter_context(redirect_stdout(file))
@@ -135,7 +133,7 @@ class Runtime:
         if not items:
             return
         size = sum(map(work.size, items)) if work.size else 0
-        if size < _WORTH_RAY_BYTES and not self._has_ray():
+        if size < work.worth_ray_bytes and not self._has_ray():
             yield from tracked(map(function, items), items, work)
             return
         self.start()

@@ -76,6 +76,8 @@ def show_searched(result: Searched) -> None:
     table([result.scoring.name.replace("_", " "), *result.points[0].summary], rows)
     counts = Counter(trial.status for trial in result.trials)
     out.print(f"\nTrials: {', '.join(f'{count} {status}' for status, count in counts.items())}. {result.verdict}")
+    if sizes := [sample.size for trial in result.trials for sample in trial.samples.values()]:
+        out.print(f"Each language was scored on {min(sizes):,} to {max(sizes):,} {result.scoring.unit}.")
     out.print(f"Report: {result.report}\nThe best point, for `xlm train`: {result.best_job}")
 
 

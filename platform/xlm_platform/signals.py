@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to save first, and then to stop."""
+"""Ctrl-C, SIGTERM, SIGHUP and a closed pipe as a request to save first, and then to stop."""
 
 import signal
 import threading
@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from xlm_platform.console import note
+from xlm_platform.console import note, reader_left
 
 
 class StopRequest(ExitStack):
@@ -20,11 +20,13 @@ class StopRequest(ExitStack):
         if self._listening or threading.current_thread() is not threading.main_thread():
             return
         self._listening = True
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 self.callback(signal.signal, number, signal.signal(number, self._hear))
 
     def made(self) -> bool:
+        if reader_left.is_set() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it goes on.
+            self._first_at = self._first_at or time.monotonic()
         if self._first_at and not self._told:
             self._told = True
             note("Saving after this step, and then stopping. Ctrl-C now stops at once.")

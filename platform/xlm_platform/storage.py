@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from xlm_models.errors import UserError
 from xlm_platform.uris import absolute, is_uri, without_secrets
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # Of a network disk.
 Record = TypeVar("Record")
 

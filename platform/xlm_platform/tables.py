@@ -20,10 +20,7 @@ if TYPE_CHECKING:
     from xlm_platform.demo_masks import FilledMask
     from xlm_platform.train.estimate import Estimate
     from xlm_platform.train.pretrain import Trained
-    from xlm_platform.unused import Unused
-
-# A model that is not this far below the unigram loss has learned little but word frequencies.
-CLEARLY_BELOW_UNIGRAM = 0.1
+    from xlm_platform.unused import Unused, UnusedCorpus
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 # A file or a log has no edge to fold at.
@@ -128,14 +125,15 @@ def show_trained(trained: Trained) -> None:
         )
         loss, unigram = mean_of(scores), mean_of(scores, "unigram_loss")
         out.print(f"\nMean over {len(scores)} {unit}s: loss {loss:.3f}, unigram loss {unigram:.3f} (nats).")
-        if loss > unigram - CLEARLY_BELOW_UNIGRAM:
-            out.print(
-                "That is no better than guessing by word frequency: the model does not use context yet. Train longer."
-            )
     if history := trained.measured:
         show_measures({one.title: one.measures for one in history if one.step in (history[0].step, history[-1].step)})
+    for line in trained.advice:
+        out.print(line)
     if trained.model_step != trained.step:
-        out.print(f"These are the scores of step {trained.model_step:,}, the best, which is the run's model.")
+        out.print(
+            f"These are the scores of step {trained.model_step:,}, the best, which is the run's model. "
+            "With train.final_model=last it is the last."
+        )
     elif trained.best_checkpoint not in (None, trained.checkpoint):
         out.print(f"An earlier checkpoint had a lower validation loss, and loads as a model: {trained.best_checkpoint}")
     out.print(f"Step {trained.step:,}, {trained.tokens_per_second:,.0f} tokens/s. Run: {trained.run}")
@@ -164,10 +162,19 @@ def show_candidates(masks: Sequence[Sequence[Candidate]]) -> None:
 
 
 def show_unused(unused: Unused) -> None:
-    if not unused.files:
+    if unused.files:
+        rows = ([_languages_of(one), f"{one.vocab_size:,}", f"{one.tokens:,}"] for one in unused.corpora)
+        table(["unused corpus", "vocabulary", "tokens"], rows)
+        sizes = ", ".join(f"{decimal(size)} of {kind}" for kind, size in unused.bytes.items())
+        out.print(f"\nRemoved {sizes}." if unused.removed else f"\nNo run uses {sizes}. --delete removes them.")
+    elif not unused.kept:
         out.print("All prepared data is in use.")
-        return
-    rows = ([shorten(" ".join(own.languages), 60), f"{own.vocab_size:,}", f"{own.tokens:,}"] for own in unused.corpora)
-    table(["unused corpus", "vocabulary", "tokens"], rows)
-    sizes = ", ".join(f"{decimal(size)} of {kind}" for kind, size in unused.bytes.items())
-    out.print(f"\nRemoved {sizes}." if unused.removed else f"\nNo run uses {sizes}. --delete removes them.")
+    for corpus in unused.kept:
+        out.print(
+            f"No run uses the {corpus.tokens:,} tokens of {_languages_of(corpus)}, but they may be the only copy: "
+            f"{corpus.kept_because}. They stay unless you give --delete --force."
+        )
+
+
+def _languages_of(corpus: UnusedCorpus) -> str:
+    return shorten(" ".join(corpus.languages), 60)

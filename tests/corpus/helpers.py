@@ -8,8 +8,10 @@ import pyarrow as pa
 
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.ingest import ingest
+from xlm_platform.corpus.manifest import read_tokens
 from xlm_platform.corpus.shards import read_shard
 from xlm_platform.corpus.sources import find_text
+from xlm_platform.corpus.token_shards import read_token_shard
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Data
 from xlm_platform.storage import Location
@@ -48,7 +50,7 @@ def ingested(folder, content, name="x.txt"):
     write_files(folder, {name: content})
     cache, data = Cache.under(Location.of(folder)), Data(text={"path": str(folder / name), "language": "x"})
     text = ingest(cache, find_text(data.text, data, "data.text")[0][0]).texts[""]
-    return cache, text, [line for shard in text.shards for line in read_shard(cache, shard)["text"].to_pylist()]
+    return cache, text, [line for shard in text.shards for line in read_shard(cache, shard.path)["text"].to_pylist()]
 
 
 def prepare_files(folder, files, *overrides, run=here):
@@ -65,7 +67,19 @@ def sentences(count, seed=0, letters="abcdefghij"):
 
 
 def tokens_of(cache, corpus, paths):
-    return np.frombuffer(b"".join(map(cache.read, paths)), corpus.vocabulary.dtype)
+    """Of token shards, or of held-out text."""
+    sizes = {
+        path: size for own in corpus.sources.values() for path, size in zip(own.shards, own.shard_tokens, strict=True)
+    }
+    vocabulary = corpus.vocabulary
+    return np.concatenate(
+        [
+            read_token_shard(cache, path, sizes[path], vocabulary)
+            if path in sizes
+            else read_tokens(cache, path, vocabulary)
+            for path in paths
+        ]
+    )
 
 
 def parts_of(cache, corpus, code):

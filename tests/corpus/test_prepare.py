@@ -1,4 +1,5 @@
 import gzip
+import json
 import os
 from collections import Counter
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.corpus.helpers import here, ingested, parts_of, prepare_files, sentences, tokens_of, write_files
 from xlm_models.errors import UserError
-from xlm_platform.corpus import formats, ingest
+from xlm_platform.corpus import bundles, formats, ingest
 from xlm_platform.corpus.gather import Gathered
 from xlm_platform.corpus.held_out import Barred, hold_out
 from xlm_platform.corpus.manifest import read_counts
@@ -57,7 +58,7 @@ def test_a_file_with_no_documents_is_held_out_evenly_whatever_its_shards(tmp_pat
     assert np.bincount(numbers // 12_500).min() > 0.1 * len(lines)
     assert 1500 < 100_000 / (np.diff(numbers) != 1).sum() < 2600  # Bytes in a run of neighbouring lines.
 
-    rows = [row for shard in text.shards for row in read_shard(cache, shard).to_pylist()]
+    rows = [row for shard in text.shards for row in read_shard(cache, shard.path).to_pylist()]
     assert lines == [row["text"] for row in sorted(rows, key=lambda row: row["piece"])[: len(lines)]]
 
 
@@ -149,9 +150,50 @@ def test_a_size_that_the_text_cannot_fill(tmp_path):
     assert prepare_files(tmp_path, {}, f"vocab.size={most}")[1].vocabulary.size == most
 
 
-def test_a_language_of_invisible_characters_is_named(tmp_path):
+def test_languages_with_nothing_to_train_on_are_named_and_the_rest_go_on(tmp_path, capsys):
+    write_files(tmp_path / "valid", {"a.txt": ["held out elsewhere"]})
+    files = {"a.txt": sentences(50), "b.txt": "\u200b\x01\n", "c.txt": ["held out elsewhere"]}
+    cache, corpus = prepare_files(tmp_path, files, f"data.valid={tmp_path}/valid")
+    assert (list(corpus.languages), corpus.left_out) == (["a"], ["b", "c"])
+    assert "No text is left to train b, c on" in capsys.readouterr().err
     with pytest.raises(UserError, match="No text is left to train b on"):
-        prepare_files(tmp_path, {"a.txt": sentences(50), "b.txt": "\u200b\x01\n"})
+        prepare_files(tmp_path, {}, "data.languages=b", f"vocab.from={cache.root / corpus.vocabulary.folder}")
+
+
+def test_a_file_replaced_by_one_of_the_same_size_and_time_is_noticed(tmp_path):
+    digests = []
+    for letters in ("abc", "xyz"):
+        write_files(tmp_path / "text", {"a.txt": sentences(50, 0, letters)})
+        os.utime(tmp_path / "text" / "a.txt", (1, 1))
+        digests.append(prepare_files(tmp_path, {})[1].digest)
+    assert digests[0] != digests[1]
+
+
+@pytest.mark.parametrize("suffix", ["txt", "jsonl"])
+def test_small_files_share_shards_and_count_once_whatever_their_names(tmp_path, suffix):
+    def files(names, lines):
+        texts = lines if suffix == "txt" else [json.dumps({"text": line}) for line in lines]
+        return {f"aa/{name}.{suffix}": text for name, text in zip(names, texts, strict=True)}
+
+    lines = sentences(400)
+    cache, corpus = prepare_files(tmp_path / "1", files(range(400), lines), "vocab.size=100")
+    assert sorted(line for part in parts_of(cache, corpus, "aa") for line in part) == sorted(lines)
+    assert corpus.languages["aa"].tally.documents == 400
+    assert len(cache.sizes()) < 30
+    renamed_and_doubled = files(range(1000, 1800), lines[::-1] * 2)
+    assert prepare_files(tmp_path / "2", renamed_and_doubled, "vocab.size=100")[1].digest == corpus.digest
+
+
+def test_one_more_small_file_changes_one_bundle(tmp_path, monkeypatch):
+    monkeypatch.setattr(bundles, "_BUNDLE_BYTES", 100_000)
+    write_files(tmp_path / "valid", {"aa.txt": ["a b c"]})
+    files, valid = {f"aa/{n}.txt": line for n, line in enumerate(sentences(400))}, f"data.valid={tmp_path}/valid"
+    cache, first = prepare_files(tmp_path, files, valid, "vocab.size=100")
+    pinned = f"vocab.from={cache.root / first.vocabulary.folder}"
+    second = prepare_files(tmp_path, {"aa/new.txt": "one more"}, valid, pinned)[1]
+    before, after = (set(corpus.languages["aa"].shards) for corpus in (first, second))
+    assert len(before) > 8
+    assert len(after - before) == 1
 
 
 def test_an_interrupted_reading_keeps_its_shards_and_ends_the_same(tmp_path, monkeypatch):

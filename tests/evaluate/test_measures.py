@@ -10,7 +10,7 @@ import torch
 import transformers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from tests.corpus.helpers import write_files
+from tests.corpus.helpers import parts_of, sentences, write_files
 from tests.evaluate.helpers import topic_task
 from tests.train.helpers import finished, launch
 from xlm_models.config import EncoderConfig
@@ -18,8 +18,8 @@ from xlm_models.errors import UserError
 from xlm_models.heads import LanguageModel
 from xlm_models.inference import Pretrained
 from xlm_models.tokenizers.unigram import UnigramTokenizer
-from xlm_platform import api
-from xlm_platform.evaluate import losses
+from xlm_platform import api, evaluation
+from xlm_platform.evaluate import losses, unseen
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.train.events import Measured
@@ -158,6 +158,45 @@ def test_loss_on_any_text(pretrained, django_corpus):
     assert list(result.languages) == ["ru", "sw"]
     assert result.mean["loss"] == pytest.approx(math.log(600), abs=1)
     assert result.mean["bits_per_byte"] == np.mean([own["bits_per_byte"] for own in result.languages.values()])
+
+
+def test_the_loss_leaves_out_what_the_run_and_its_parent_trained_on(small_job, tmp_path, monkeypatch, capsys):
+    def scored(model, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(evaluation, "text_losses", lambda _, texts, most: seen.append(texts) or {"en": {"loss": 1}})
+            return api.evaluate(model, "loss", tmp_path / "mixed", **options).left_out, set(seen[-1]["en"])
+
+    first, second, new, seen = sentences(400), sentences(200, 1), sentences(50, 2), []
+    write_files(tmp_path, {"first/en.txt": first, "second/en.txt": second, "mixed/en.txt": first + second + new})
+    own = [f"storage={tmp_path}/runs", "data.languages=en", "vocab.size=80", "train.steps=1"]
+    parent, _ = finished(small_job("parent", *own, f"data.text={tmp_path}/first"))
+    branch, _ = finished(small_job("branch", *own, f"data.text={tmp_path}/second", f"model.from={parent.folder}"))
+    held_out = [set(parts_of(run.cache, run.corpus, "en")[1]) for run in (parent, branch)]
+
+    assert scored(parent.folder.name) == ({"en": 400 - len(held_out[0])}, {*held_out[0], *second, *new})
+    assert f"training text: {400 - len(held_out[0])} of the 650 distinct lines" in capsys.readouterr().err
+    assert scored(branch.folder.name)[1] == {*held_out[0], *held_out[1], *new}
+    monkeypatch.setattr(unseen, "SAMPLE_LINES", 25)  # As of a corpus so large that a sample misses the held-out lines.
+    write_files(tmp_path, {"mixed/en.txt": first})
+    assert scored(parent.folder.name)[1] == held_out[0]
+    assert len(scored(str(api.export(parent.folder.name, tmp_path / "hf")))[1]) == 25
+    assert "is not stored with it" in capsys.readouterr().err
+
+
+def test_max_examples_sets_the_lines_that_the_loss_is_taken_on(pretrained, tmp_path, monkeypatch):
+    write_files(tmp_path, {"en.txt": sentences(400)})
+    counts, token_loss = [], losses.token_loss
+    monkeypatch.setattr(losses, "token_loss", lambda *call: counts.append(call[1].count(2)) or token_loss(*call))
+    for most in (3, 300):
+        api.evaluate(pretrained("xlm-r"), "loss", tmp_path, max_examples=most)
+    assert counts == [3, 300]
+
+
+def test_languages_that_the_measures_leave_out_are_named(small_job, tmp_path, capsys):
+    launch(small_job("left-out", f"evaluate.probe={topic_task(tmp_path, ['eng_Latn', 'swh_Latn', 'yor_Latn'])}"))
+    told = capsys.readouterr().err
+    assert "no language of the training text: yor_Latn" in told
+    assert "not scored by evaluate.probe: ru" in told
 
 
 def test_measures_during_pretraining_change_nothing_and_match_the_checkpoint(small_job, django_bitext, tmp_path):

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
@@ -50,6 +51,7 @@ class Shell:
             cwd=self.folder,
             env=self.env,
             text=True,
+            start_new_session=True,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell passes it on ignored.
@@ -107,7 +109,8 @@ def frozen(process):
     assert workers
     yield
     for worker in workers:
-        worker.resume()
+        with suppress(psutil.NoSuchProcess):
+            worker.resume()
 
 
 def title(process):
@@ -181,6 +184,31 @@ def test_a_killed_run_resumes_to_the_same_bits_quietly_and_leaves_nothing(shell)
     stop(server, signal.SIGTERM)
     wait_for(lambda: not any(map(alive, started)), 90)
     shell.assert_quiet()
+
+
+@pytest.mark.parametrize("how", ["hang-up", "closed pipe", "two Ctrl-C"])
+def test_a_run_that_loses_its_terminal_saves_and_a_second_ctrl_c_does_not_wait(shell, how):
+    endless = "train={steps: 1000000, checkpoint_every: 1000000, valid_every: 1000000}"
+    process = shell.start("train", "job.yaml", f"name={how}", "cluster.workers=1", endless)
+    next(line for line in process.stderr if "tokens/s" in line)
+    checkpoints = Checkpoints.of(Location.of(shell.storage) / how)
+    if how == "hang-up":
+        os.killpg(process.pid, signal.SIGHUP)  # As when ssh drops: Ray's processes get it too.
+    elif how == "closed pipe":
+        process.stderr.close()
+    else:
+        with frozen(process):  # So the save that the first one asks for never comes.
+            process.send_signal(signal.SIGINT)
+            next(line for line in process.stderr if "Saving after this step" in line)
+            time.sleep(1.1)  # A signal that comes sooner counts as the same one.
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
+    assert process.wait(60) == 130
+    wait_for(lambda: not shell.processes(), 10)
+    saved_on_the_signal = [
+        one for one in checkpoints.listed() if not one.record.valid and not one.record.awaits_validation
+    ]
+    assert len(saved_on_the_signal) == (0 if how == "two Ctrl-C" else 1)
 
 
 def test_a_killed_search_resumes_with_no_finished_trial_run_again(shell):

@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,9 +15,11 @@ from tests.corpus.helpers import here, parts_of, prepare_files, sentences, write
 from tests.evaluate.helpers import topic_task
 from xlm_models.errors import UserError
 from xlm_platform.evaluate import losses
+from xlm_platform.evaluate.sampling import Sample
+from xlm_platform.evaluate.sampling import parts_of as parts_of_text
 from xlm_platform.finetune.worker import Rank
 from xlm_platform.search.proposals import Proposals, known_points
-from xlm_platform.search.ranking import ranked, verdict
+from xlm_platform.search.ranking import lead_of, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial, Trials, falls_behind
 from xlm_platform.search.report import PAGE, TABLE, WINNER, report_files
 from xlm_platform.search.setting import planned, settle
@@ -188,9 +191,9 @@ def test_all_are_scored_on_one_text_that_none_trains_on(tmp_path):
         tmp_path,
         {
             "small/a.txt": sentences(300),
-            "small/b.txt": sentences(100, 1),
+            "small/b.txt": sentences(250, 1),
             "large/a.txt": sentences(900),
-            "large/b.txt": sentences(100, 1),
+            "large/b.txt": sentences(250, 1),
             "large/c.txt": sentences(99, 2),
         },
     )
@@ -216,9 +219,11 @@ def test_faults_fail_alone_with_their_reasons(search_job, tmp_path, monkeypatch)
         {"model.layers": 1},
         {"model.layers": 2},
     ]
-    real = losses.bits_per_byte
+    real = losses._bits_of_spans
     monkeypatch.setattr(
-        losses, "bits_per_byte", lambda model, *call: math.nan if model.model.config.layers == 1 else real(model, *call)
+        losses,
+        "_bits_of_spans",
+        lambda model, *call: real(model, *call) * (math.nan if model.model.config.layers == 1 else 1),
     )
     setting, trials = searched(search_job({"fault": faults}), tmp_path)
     assert [trial.status for trial in trials] == ["failed"] * 4 + ["finished"]
@@ -233,6 +238,30 @@ def test_a_model_that_never_saw_a_mask_gets_no_bits_per_byte(search_job, tmp_pat
         searched(search_job({"data.alpha": [0.5]}, "recipe=xlm", "train.objectives={clm: 1}"), tmp_path)
     _, trials = searched(search_job({"train.objectives": [{"clm": 1}, {"mlm": 1}]}, "recipe=xlm"), tmp_path)
     assert [trial.status for trial in trials] == ["failed", "finished"]
+
+
+def test_losses_of_different_objectives_are_not_ranked(search_job, tmp_path):
+    for space in ({"train.objectives": [{"clm": 1}, {"mlm": 1}]}, {"train": [{"objectives": {"clm": 1}}, {"seed": 1}]}):
+        with pytest.raises(UserError, match="CLM and MLM cannot be ranked"):
+            searched(search_job(space, "recipe=xlm", "search.score=loss"), tmp_path)
+
+
+def test_a_section_as_an_axis_is_the_same_as_its_keys(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "job.yaml").write_text("data: {text: x}\nsearch: {space: {model: [{from: a}, {from: hub/b}]}}")
+    job = load_job(tmp_path / "job.yaml")
+    origins = [job_at(job, point).model.origin for point in Space.of(job).preparations()]
+    assert origins == [str(tmp_path / "a"), "hub/b"]
+    with pytest.raises(UserError, match="the same for all trials"):
+        Space.of(searching({"train": [{"patience": 1}]}))
+
+
+def test_a_language_with_too_little_text_is_named_and_does_not_count(tmp_path, capsys):
+    write_files(tmp_path / "text", {"a.txt": sentences(400), "b.txt": sentences(300, 1), "fy.txt": sentences(5, 2)})
+    job = load_job(searching({"data.alpha": [0, 1]}), [f"data.text={tmp_path}/text", f"storage={tmp_path}/runs"])
+    scoring = settle(job, Space.of(job), Location.of(tmp_path / "search"), here).scoring
+    assert (scoring.languages, list(scoring.too_little_text)) == (["a", "b"], ["fy"])
+    assert f"fy ({scoring.too_little_text['fy']})" in capsys.readouterr().err
 
 
 def test_a_fault_of_the_cluster_leaves_the_trial_open(search_job, tmp_path):
@@ -271,6 +300,10 @@ def test_other_scores(search_job, django_bitext, tmp_path, score):
     assert set(trial.languages) == {"loss": {"en", "ru", "sw"}, "retrieval": {"ru", "sw"}}.get(
         score, {"eng_Latn", "swh_Latn"}
     )
+    for code, sample in trial.samples.items():
+        assert len(sample.parts) == 10
+        assert min(sample.parts) <= trial.languages[code] <= max(sample.parts)
+    assert trial.samples.keys() == trial.languages.keys()
     assert trial.summary["worst"] == (max if score == "loss" else min)(trial.languages.values())
 
 
@@ -316,12 +349,63 @@ def test_the_verdict_weighs_the_lead_against_seed_noise():
     for trials, words in [
         (
             ended(0.3, 2.0, 2.2) + ended(0.7, 2.2, 2.4),
-            "by 0.2000, which is within seed noise (±0.6085 at 95%)",
+            "by 0.2000, which is within the noise (±0.6085 at 95%: ±0.6085 from seeds",
         ),
-        (ended(0.3, 2.0, 2.02) + ended(0.7, 2.2, 2.22), "more than seed noise"),
+        (ended(0.3, 2.0, 2.02) + ended(0.7, 2.2, 2.22), "more than the noise"),
         (ended(0.3, 2.0) + ended(0.7, 2.2), "With one seed"),
     ]:
         assert words in verdict(trials, SCORING)
+
+
+def simulated(rng, points, seeds, words, seed_noise, lead=0.0):
+    """Points differ by chance alone, but for the first one's `lead`. Chance on a word is the same for all seeds."""
+    scoring, trials = Scoring("bits_per_byte", [f"l{number}" for number in range(len(words))], [], []), []
+    for point in range(points):
+        on_words = [rng.normal(3 - lead * (point == 0), 1, count) for count in words]
+        for seed in range(seeds):
+            scores = dict(zip(scoring.languages, on_words, strict=True))
+            shift = rng.normal(0, seed_noise)
+            languages = {code: own.mean() + shift for code, own in scores.items()}
+            samples = {
+                code: Sample(len(own), [own[part].mean() + shift for part in parts_of_text(len(own))])
+                for code, own in scores.items()
+            }
+            summary = scoring.summary(languages)
+            trials.append(
+                Trial({"x": point}, seed, "finished", summary["all"], None, summary, languages, samples=samples)
+            )
+    return trials, scoring
+
+
+@pytest.mark.parametrize(
+    ("points", "seeds", "words", "seed_noise"),
+    [
+        (2, 2, [200], 0.001),
+        (2, 3, [200] * 4, 0.5),
+        (2, 2, [200, 200, 50], 0.05),
+        (2, 2, [200, 200, 3], 0.001),
+        (6, 2, [50], 0.01),
+    ],
+)
+def test_with_no_true_difference_at_most_one_search_in_15_claims_a_lead(points, seeds, words, seed_noise):
+    rng = np.random.default_rng(0)
+    claims = [lead_of(*simulated(rng, points, seeds, words, seed_noise)).is_clear for _ in range(600)]
+    assert np.mean(claims) <= 1 / 15
+
+
+def test_a_true_lead_is_found_and_one_that_rests_on_one_language_is_called_so():
+    rng = np.random.default_rng(0)
+    assert np.mean([lead_of(*simulated(rng, 2, 2, [200] * 4, 0.02, lead=0.3)).is_clear for _ in range(100)]) > 0.9
+    scoring = Scoring("bits_per_byte", ["de", "en", "fy"], [], [])
+    trials = [
+        Trial({"x": x}, seed, "finished", 0, None, scoring.summary(languages), languages)
+        for x, languages in enumerate([{"de": 3.0, "en": 3.0, "fy": 3.0}, {"de": 3.1, "en": 3.1, "fy": 2.0}])
+        for seed in range(2)
+    ]
+    told = verdict(trials, scoring)
+    assert all(
+        words in told for words in ["within the noise", "wins in 1 of 3 languages", "Without fy, the order flips"]
+    )
 
 
 def test_the_report_stands_alone_keeps_names_as_text_and_gives_a_job(tmp_path):

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.corpus.helpers import prepared
+from tests.corpus.helpers import prepared, tokens_of
 from tests.stream.helpers import joined, same, unmasked
 from xlm_models.batch import IGNORED
 from xlm_platform.corpus.manifest import read_counts
@@ -38,7 +38,9 @@ def test_a_mixed_batch_depends_on_the_step_alone(planned):
 def test_running_text_has_its_language_and_no_opening_token(planned):
     run = planned("train.objectives={mlm: 1}", "train.steps=20")
     vocabulary = run.corpus.vocabulary
-    streams = [b"".join(map(run.cache.read, run.corpus.languages[code].shards)) for code in run.config.languages]
+    streams = [
+        tokens_of(run.cache, run.corpus, run.corpus.languages[code].shards).tobytes() for code in run.config.languages
+    ]
     for batch in run.stream().batches(0):
         assert batch.tokens.shape == (8, 32)
         for row, [language] in zip(unmasked(batch), batch.languages, strict=True):

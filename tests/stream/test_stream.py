@@ -13,8 +13,10 @@ from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, Language, Tally, Vocabulary
 from xlm_platform.corpus.temperature import capped, normalised
+from xlm_platform.corpus.token_shards import BLOCK_BYTES, write_token_shard
 from xlm_platform.settings.load import load_job
 from xlm_platform.storage import Damaged, Location
+from xlm_platform.stream import batches
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.mixture import quota
 from xlm_platform.stream.shuffle import shuffled_rows
@@ -30,11 +32,12 @@ def stream_of(tmp_path_factory):
     """Streams over a corpus in which every token is another id, so a row tells where it came from."""
     storage = tmp_path_factory.mktemp("storage")
     cache, languages = Cache.under(Location.of(storage)), {}
+    vocabulary = Vocabulary("", "", 500_000)
     for code, size in SIZES.items():
         shards = np.split(np.arange(size, dtype="<u4") + FIRST_ID[code], [size // 3, size // 3, size // 2])
-        paths = [cache.write("tokens", ".bin", shard.tobytes()) for shard in shards]
+        paths = [write_token_shard(cache, shard, vocabulary) for shard in shards]
         languages[code] = Language(Tally(), 100, paths, [len(shard) for shard in shards], "", "", "")
-    corpus = Corpus("digest", Vocabulary("", "", 500_000), languages, {}, "")
+    corpus = Corpus("digest", vocabulary, languages, {}, "")
 
     def make(*overrides, after=None):
         settings = {"data": {"text": "unused", "alpha": 0.7}, "train": {"steps": 700, "batch_size": 6, "seq_len": 11}}
@@ -164,10 +167,14 @@ def test_the_seed_changes_rows_and_masks(stream_of):
 
 
 def test_a_span_far_into_a_run_reads_only_its_own_rows(stream_of, monkeypatch):
-    stream, sizes, read = replace(stream_of("train.steps=2000000"), rank=1, ranks=2), [], Cache.read_ranges
-    monkeypatch.setattr(Cache, "read_ranges", lambda *call: sizes.extend(one[2] for one in call[1]) or read(*call))
+    stream, wanted, stored = replace(stream_of("train.steps=2000000"), rank=1, ranks=2), [], []
+    read_tokens, read_bytes = batches.read_token_ranges, Cache.read_ranges
+    monkeypatch.setattr(batches, "read_token_ranges", lambda *call: wanted.extend(call[1]) or read_tokens(*call))
+    monkeypatch.setattr(Cache, "read_ranges", lambda *call: stored.extend(call[1]) or read_bytes(*call))
     rows = sum(len(batch.tokens) for batch in stream.span_batches(1_000_000))
-    assert 0.9 * rows * 10 * 4 < sum(sizes) <= rows * 10 * 4
+    assert 0.9 * rows * 10 < sum(size for _, _, size in wanted) <= rows * 10
+    for (_, _, tokens), (_, _, size) in zip(wanted, stored, strict=True):  # Only the blocks that a range touches.
+        assert size < (4 * tokens / (BLOCK_BYTES - 8) + 2) * BLOCK_BYTES
 
 
 def test_a_short_run_draws_from_all_over_a_language(stream_of):
@@ -177,17 +184,15 @@ def test_a_short_run_draws_from_all_over_a_language(stream_of):
 
 def test_a_stored_plan_keeps_its_batches(stream_of):
     """Runs resume from a plan and a step alone. If this digest changes, the stored format needs a new version."""
-    batches = stream_of("train.batch_size=64").span_batches(300)
+    span = stream_of("train.batch_size=64").span_batches(300)
     assert (
-        hashlib.sha256(b"".join(part.tobytes() for batch in batches for part in batch.arrays().values())).hexdigest()[
-            :16
-        ]
+        hashlib.sha256(b"".join(part.tobytes() for batch in span for part in batch.arrays().values())).hexdigest()[:16]
         == "6079bd5e9128cbec"
     )
 
 
 def test_a_missing_shard_is_named(stream_of, tmp_path):
-    with pytest.raises(Damaged, match="missing or cut short"):
+    with pytest.raises(Damaged, match=r"tokens/.* is damaged or missing"):
         next(replace(stream_of(), cache=Cache(Location.of(tmp_path))).batches(0))
 
 

@@ -1,11 +1,11 @@
 import itertools
+from dataclasses import replace
 
 import torch
 
 from tests.corpus.helpers import here
-from xlm_platform.train.checkpoint import MODEL
+from xlm_platform.train.checkpoint import MODEL, Checkpoints
 from xlm_platform.train.events import Progress, Saved
-from xlm_platform.train.run import Run, stored_run
 from xlm_platform.train.setup import Setup
 from xlm_platform.train.tensors import read_tensors
 from xlm_platform.train.worker import work
@@ -13,10 +13,12 @@ from xlm_platform.train.worker import work
 
 def launch(job, tell=print, rank=0, ranks=1, **hooks):
     """What `xlm train` does, without Ray or MLflow: the run, and its events, which are made as they are read."""
-    setup = Setup.of(job)
-    run = Run.planned(setup.job, setup.corpus(here), stored_run(setup.job), setup.origin)
+    run = Setup.of(job, has_tokens=Checkpoints.of(job.folder).any()).open_run(here)
     run.store("no-mlflow")
     resume, quick = run.checkpoints.resumable(tell), run.quick_measures()
+    if rank == 0:
+        run.checkpoints.clear_the_way(resume, tell)
+    quick = replace(quick, last_measured=resume and resume.record.step)
 
     def events():
         for event in work(run, resume, torch.device("cpu"), rank, ranks, quick=quick, **hooks):

@@ -154,4 +154,4 @@ def test_a_command_that_was_taken_for_dead_writes_and_prunes_nothing(small_job):
         for attempt in (lambda: list(events), lambda: run.prune(4)):
             with pytest.raises(UserError, match="taken over"):
                 attempt()
-    assert not run.checkpoints.root.exists()
+    assert not list(Path(run.checkpoints.root.path).glob("step-*"))

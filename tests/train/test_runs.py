@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
 from xlm_models.heads import LanguageModel
+from xlm_platform.storage import FORMAT_VERSION
 from xlm_platform.train import tensors, worker
 from xlm_platform.train.events import Progress, Saved, Score, Validated
 from xlm_platform.train.loop import Diverged
@@ -32,18 +33,26 @@ def test_a_resumed_run_ends_with_the_same_bits(small_job, recipe, monkeypatch):
     assert run.checkpoints.listed()[-1].record.files == whole.checkpoints.listed()[-1].record.files
 
 
-@pytest.mark.parametrize("harm", ["flip", "truncate", "delete", "record", "unfinished"])
+@pytest.mark.parametrize("harm", ["flip", "truncate", "delete", "record", "no record", "unfinished"])
 def test_a_harmed_checkpoint_gives_way_to_the_one_before(small_job, harm):
     run, _ = finished(job := small_job(f"harmed-{harm}"))
     expected, folder = final_weights(run.checkpoints), Path(run.checkpoints.listed()[-1].folder.path)
-    file = folder / ("checkpoint.json" if harm in ("record", "unfinished") else "optimizer-0000-000.safetensors")
+    file = folder / (
+        "checkpoint.json" if harm in ("record", "no record", "unfinished") else "optimizer-0000-000.safetensors"
+    )
     content = file.read_bytes()
     file.unlink()
-    if harm not in ("delete", "unfinished"):
+    if harm == "unfinished":  # As a kill leaves a save.
+        (folder / "being-written").touch()
+    weights = (folder / "model-0000-000.safetensors").read_bytes()
+    if harm not in ("delete", "no record", "unfinished"):
         file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]) if harm == "flip" else content[:50])
     told = []
     assert list(losses(finished(job, told.append)[1])) == [9, 10, 11, 12]
-    assert ["step-000000012" in message for message in told] == ([] if harm == "unfinished" else [True])
+    messages = {"unfinished": 0, "no record": 1}.get(harm, 2)  # That it is passed over, and that it is set aside.
+    assert ["step-000000012" in message for message in told] == [True] * messages
+    set_aside = [file.read_bytes() for file in folder.parent.glob("damaged-step-000000012-1/model*")]
+    assert set_aside == ([] if harm == "unfinished" else [weights])
     assert_close(final_weights(run.checkpoints), expected, atol=0, rtol=0)
 
 
@@ -85,7 +94,7 @@ def test_more_steps_go_on_with_a_new_warm_up(small_job, recipe):
         ("model={width: null, heads: null, parameters: 50000}", r"model\.parameters"),
         ("data.alpha=0.5", r"data\.alpha"),
         ("train.seed=1", r"train\.seed"),
-        ("data.languages=[en,ru]", "the text is not the same"),
+        ("data.languages=[en,ru]", r"data\.languages"),
         ("train.steps=8", "planned for 12 steps"),
     ],
 )
@@ -141,6 +150,6 @@ def test_the_loss_falls_in_every_language(small_job, recipe):
 def test_a_newer_format_is_refused(small_job):
     run, _ = finished(job := small_job("future", "train.steps=1"))
     record = Path(run.folder.path, "run.json")
-    record.write_text(record.read_text().replace('"version": 1', '"version": 99'))
+    record.write_text(record.read_text().replace(f'"version": {FORMAT_VERSION}', '"version": 99'))
     with pytest.raises(UserError, match="newer release"):
         launch(job)

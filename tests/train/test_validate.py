@@ -19,7 +19,8 @@ def scores_on(rank, ranks, job, micro_batch=5):
     return {
         f"{title} {name}".removeprefix("mlm "): value
         for title, score in named.items()
-        for name, value in vars(score).items()
+        for name, value in (vars(score) | dict(enumerate(score.parts))).items()
+        if name != "parts"
     }
 
 
@@ -34,6 +35,11 @@ def test_scores_equal_transformers_and_a_counted_unigram_model(small_job):
         logits = theirs(tokens, tokens != 1).logits.take_along_dim(positions[..., None], 1)[labels != IGNORED]
         labels = labels[labels != IGNORED]
         assert scores[f"{code} loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-5)
+        tenths = torch.arange(len(labels)) * 10 // len(labels)
+        each = F.cross_entropy(logits, labels, reduction="none")
+        assert [scores[f"{code} {n}"] for n in range(10)] == pytest.approx(
+            [each[tenths == n].mean().item() for n in range(10)], rel=1e-5
+        )
         assert scores[f"{code} accuracy"] == pytest.approx((logits.argmax(1) == labels).double().mean().item())
 
         counts = Counter(token for token in tokens_of(cache, corpus, language.shards).tolist() if token != 2)

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow.compute as pc
 
-from xlm_models.errors import UserError
 from xlm_models.objectives import PAIR_OPENERS
 from xlm_models.tokenizers import SpecialIds
-from xlm_platform.corpus.cache import Cache, key_of
+from xlm_platform.corpus.cache import Cache, damaged_among, key_of
 from xlm_platform.corpus.gather import Gathered, Key
 from xlm_platform.corpus.held_out import Barred, HeldOut, split_shard
 from xlm_platform.corpus.manifest import (
@@ -18,11 +18,13 @@ from xlm_platform.corpus.manifest import (
     Pair,
     Tally,
     Vocabulary,
+    padded_tokens,
     read_counts,
     write_counts,
     write_tokens,
 )
 from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, STARTS_DOCUMENT, TextShard, line_sizes
+from xlm_platform.corpus.token_shards import read_token_shard, write_token_shard
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class TokenShard:
 def encode_shard(cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred: Barred, keep: float) -> TokenShard:
     training, rest = split_shard(cache, shard, barred, keep)
     key = key_of(shard.digest, vocabulary.digest, np.unique(rest["hash"].to_numpy()).tolist(), keep)
-    if done := cache.get(TokenShard, key):
+    done = cache.get(TokenShard, key)
+    if done and not damaged_among([done], partial(_read_back, cache, vocabulary)):
         return done
     paired, rows = SIDES[0] in training.column_names, {}
     text = pc.list_flatten(pc.split_pattern(training["text"], "\t")) if paired else training["text"]
@@ -60,7 +63,7 @@ def encode_shard(cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred:
         key,
         TokenShard(
             key=key,
-            path=write_tokens(cache, stored, vocabulary),
+            path=write_token_shard(cache, stored, vocabulary),
             counts_paths=[write_counts(cache, np.bincount(own)) for own in sides],
             tokens=len(tokens),
             rows=rows,
@@ -72,6 +75,12 @@ def encode_shard(cache: Cache, shard: TextShard, vocabulary: Vocabulary, barred:
             characters=pc.sum(pc.utf8_length(text)).as_py() or 0,
         ),
     )
+
+
+def _read_back(cache: Cache, vocabulary: Vocabulary, shard: TokenShard) -> None:
+    is_bitext = len(shard.counts_paths) > 1
+    read_token_shard(cache, shard.path, padded_tokens(shard.rows) if is_bitext else shard.tokens, vocabulary)
+    read_counts(cache, vocabulary.size, *shard.counts_paths)
 
 
 def pair_ends(tokens: np.ndarray, ids: SpecialIds) -> np.ndarray:
@@ -92,15 +101,13 @@ def in_buckets(tokens: np.ndarray, ids: SpecialIds) -> dict[int, np.ndarray]:
 
 def finish(
     cache: Cache, key: Key, gathered: Gathered, shards: Sequence[TokenShard], held_out: HeldOut, vocabulary: Vocabulary
-) -> Language | Pair:
+) -> Language | Pair | None:
+    """Sum up a language's or a pair's shards. Return None if they hold nothing to train on."""
     ids, paths = vocabulary.ids, [shard.path for shard in shards]
     sides = [read_counts(cache, vocabulary.size, *own) for own in zip(*(s.counts_paths for s in shards), strict=True)]
     counts, train_lines = np.sum(sides, axis=0), sum(shard.lines for shard in shards)
     if counts.sum() == counts[ids.eos]:
-        raise UserError(
-            f"No text is left to train {gathered.name} on: its lines are invisible characters, held out elsewhere or "
-            "beyond data.max_bytes. Add text, or leave it out of data.languages."
-        )
+        return None
     lines = [side for line in held_out.lines for side in line.split("\t")]
     valid = vocabulary.tokenizer(cache).encode_stream(lines)
     valid_path = write_tokens(cache, valid, vocabulary)

@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from xlm_models.errors import UserError
@@ -11,6 +12,7 @@ from xlm_platform.corpus.bitext import find_bitext
 from xlm_platform.corpus.codes import halves
 from xlm_platform.corpus.sources import RawFile, find_text, in_languages, named_codes
 from xlm_platform.settings.pretraining import Data
+from xlm_platform.storage import Location
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,16 @@ class Found:
     codes: set[str]  # All that the paths name, wanted or not.
 
     @property
+    def by_role(self) -> dict[str, list[RawFile]]:
+        return {"text": self.text, "valid": self.valid, "parallel": self.parallel}
+
+    @property
     def files(self) -> list[RawFile]:
         return [*self.text, *self.valid, *self.parallel]
 
 
-def find(data: Data, storage: str) -> Found:
+def find(data: Data, storage: str, complete: bool = True) -> Found:
+    """List the files. If they must be `complete`, refuse a language that the settings name and that has no text."""
     valid, beside_valid = find_text(data.valid, data, "data.valid")
     ignore = {storage, *(file.location.name for file in valid)}
     ignore |= {source.path for source in data.parallel} - {source.path for source in data.text}
@@ -36,20 +43,27 @@ def find(data: Data, storage: str) -> Found:
     named = named_codes(text)
     parallel, beside_bitext = find_bitext(data, named)
     named |= {code for file in parallel for code in file.languages}
-    if all(file.languages for file in text):
+    if complete and all(file.languages for file in text):
         check_codes(data, named)
     used = {one.location.name for file in [*text, *valid, *parallel] for one in file.files}
     text, valid, parallel = (in_languages(files, data.languages) for files in (text, valid, parallel))
     found = Found(text, valid, parallel, sorted({*passed_over, *beside_valid, *beside_bitext} - used), named)
-    for file in found.files:
-        for one in file.files:
-            one.check_exists()
+    listed = [one for file in found.files for one in file.files]
+    for one in listed:
+        one.check_exists()
+    with ThreadPoolExecutor(32) as threads:  # On object storage a stamp takes a request, so those overlap.
+        list(threads.map(lambda one: one.stamp, (one for one in listed if not one.location.is_local)))
+    if complete:
+        _refuse_empty_languages(text)
+    return found
+
+
+def _refuse_empty_languages(text: Sequence[RawFile]) -> None:
     sizes = Counter[tuple[str, ...]]()
     for file in text:
         sizes[file.languages] += file.size
     if empty := [file for file in text if file.languages and not sizes[file.languages]]:
-        raise no_text(empty[0], empty[0].languages[0])
-    return found
+        raise no_text(empty[0].location, empty[0].languages[0])
 
 
 def tell_passed_over(names: Sequence[str]) -> None:
@@ -58,10 +72,8 @@ def tell_passed_over(names: Sequence[str]) -> None:
         note(f"Not read, since they are no training text by their names: {', '.join(names[:5])}{more}")
 
 
-def no_text(file: RawFile, language: str) -> UserError:
-    return UserError(
-        f"{file.location} holds no text in {language}. Remove it, or leave {language} out of data.languages."
-    )
+def no_text(file: Location, language: str) -> UserError:
+    return UserError(f"{file} holds no text in {language}. Remove it, or leave {language} out of data.languages.")
 
 
 def check_codes(data: Data, present: set[str]) -> None:

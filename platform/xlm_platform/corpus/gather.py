@@ -1,20 +1,19 @@
 """From a job's files to the ingested text of each language and each pair."""
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.bundles import Bundle
 from xlm_platform.corpus.codes import matching
 from xlm_platform.corpus.find import Found, check_codes, no_text
-from xlm_platform.corpus.ingest import Ingested, already_ingested, finished_rounds, ingest
+from xlm_platform.corpus.ingest import Ingested
+from xlm_platform.corpus.read_files import Read
 from xlm_platform.corpus.shards import SIDES, Text
 from xlm_platform.corpus.sources import RawFile
-from xlm_platform.mapping import Map, Work, fill
 from xlm_platform.settings.pretraining import Data
 
 MAX_VALID_LINES = 10**7  # Their hashes go to every task.
@@ -34,12 +33,11 @@ class Gathered:
     order: str = "piece"  # The column whose lowest values are held out.
 
 
-def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gathered]:
-    """Languages in the order of their codes, then pairs."""
-    read = _ingest_all(found.files, cache, run)
-    ends = list(itertools.accumulate(map(len, (found.text, found.valid, found.parallel)), initial=0))
-    text, valid, parallel = (_merge(read[start:end], data) for start, end in itertools.pairwise(ends))
-    _check(found, data, {data.alias(code) for _, own in read for code in own.texts if code}, text, valid, parallel)
+def gather(found: Found, read: Mapping[str, Read], data: Data) -> dict[Key, Gathered]:
+    """Merge what was read in each role. Languages come in the order of their codes, and then pairs."""
+    text, valid, parallel = (_merge(read[role].results, data) for role in ("text", "valid", "parallel"))
+    in_tables = {code for of_role in read.values() for _, ingested in of_role.results for code in ingested.texts}
+    _check(found, data, {data.alias(code) for code in in_tables if code}, text, valid, parallel)
     if data.max_languages and len(text) > data.max_languages:
         kept = _spread_over_sizes(sorted(text, key=lambda key: -text[key][0].size))[: data.max_languages]
         text = {key: own for key, own in text.items() if key in kept}
@@ -55,19 +53,6 @@ def gather(found: Found, data: Data, cache: Cache, run: Map) -> dict[Key, Gather
         order = SIDES[partners[key[1]] > partners[key[0]]]
         gathered[key] = Gathered("-".join(key if key in written else key[::-1]), own, empty, order=order)
     return gathered
-
-
-def _ingest_all(files: list[RawFile], cache: Cache, run: Map) -> list[tuple[RawFile, Ingested]]:
-    known = dict(enumerate(cache.at_once(lambda file: already_ingested(cache, file), files)))
-    rounds: dict[int, list[int]] = defaultdict(list)
-
-    def bytes_read(index: int) -> int:
-        rounds[index] += [one.offset for one in finished_rounds(cache, files[index], len(rounds[index]))]
-        return max(rounds[index], default=0)
-
-    work = Work("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
-    read = fill(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
-    return list(zip(files, read.values(), strict=True))
 
 
 def _check(found: Found, data: Data, in_tables: set[str], text: Merged, valid: Merged, parallel: Merged) -> None:
@@ -96,7 +81,7 @@ def _check(found: Found, data: Data, in_tables: set[str], text: Merged, valid: M
         raise UserError(f"data.valid has over {MAX_VALID_LINES:,} lines. A few thousand for each language are plenty.")
 
 
-def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> Merged:
+def _merge(results: Iterable[tuple[RawFile | Bundle, Ingested]], data: Data) -> Merged:
     """In an order that depends on content alone. A file beside its own archive counts once."""
     by_digest: dict[Key, dict[str, tuple[Text, int]]] = defaultdict(dict)
     origin = {}
@@ -110,7 +95,7 @@ def _merge(results: Iterable[tuple[RawFile, Ingested]], data: Data) -> Merged:
         texts, empty = zip(*(own[digest] for digest in sorted(own)), strict=True)
         merged[key] = Text.joined(texts), sum(empty)
         if not merged[key][0].shards:
-            raise no_text(origin[key], " or ".join(key))
+            raise no_text(origin[key].location, " or ".join(key))
     return merged
 
 

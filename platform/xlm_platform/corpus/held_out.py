@@ -32,7 +32,7 @@ def hold_out(cache: Cache, text: Text, share: float, most_bytes: int, order: str
     for shard in sorted(text.shards, key=lambda shard: shard.lowest[order]):
         if shard.lowest[order] > cutoff:
             break  # So a huge language is not read again.
-        table = read_shard(cache, shard)
+        table = read_shard(cache, shard.path)
         lowest = table.take(_lowest_distinct(table, order, cutoff, most_lines, most_bytes))
         rows = zip(*(lowest[column].to_pylist() for column in (order, "text", "start")), strict=True)
         candidates, chosen = sorted([*chosen, *rows], key=lambda row: row[0]), []
@@ -63,7 +63,7 @@ class Barred:
     def of(cls, cache: Cache, parts: Iterable[HeldOut], valid: Iterable[Text], by_sentence: bool) -> "Barred":
         text, hashes = clean([side.encode() for part in parts for line in part.lines for side in line.split("\t")])
         found = [hashes, *([_sentences(text)[1]] if by_sentence else [])]
-        for table in (read_shard(cache, shard) for own in valid for shard in own.shards):
+        for table in (read_shard(cache, shard.path) for own in valid for shard in own.shards):
             found += [table["hash"].to_numpy(), *([_sentences(table["text"])[1]] if by_sentence else [])]
         return cls(np.unique(np.concatenate(found)), by_sentence)
 
@@ -84,7 +84,7 @@ class Barred:
 
 def split_shard(cache: Cache, shard: TextShard, barred: Barred, keep: float) -> tuple[pa.Table, pa.Table]:
     """The shard's training rows, and its barred ones. Training gets the highest pieces, up to `keep` of the bytes."""
-    table = read_shard(cache, shard)
+    table = read_shard(cache, shard.path)
     is_barred = barred.rows(table)
     training = table.filter(~is_barred) if is_barred.any() else table
     if keep < 1:

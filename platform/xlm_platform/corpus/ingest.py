@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xlm_models.errors import UserError
+from xlm_platform.corpus.bundles import Bundle, read_blocks_of
 from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.clean import clean, cut
+from xlm_platform.corpus.fingerprint import Fingerprint
 from xlm_platform.corpus.formats import Block
-from xlm_platform.corpus.readers import READERS
 from xlm_platform.corpus.shards import (
     CONTINUES_LINE,
     PIECE_BYTES,
@@ -38,6 +39,7 @@ class Ingested:
 
     texts: dict[str, Text]
     empty: dict[str, int]  # Records with no text, and pairs with a blank side.
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,28 +51,29 @@ class Round:
     offset: int
 
 
-def already_ingested(cache: Cache, file: RawFile) -> Ingested | None:
+def already_ingested(cache: Cache, file: RawFile | Bundle) -> Ingested | None:
     return cache.get(Ingested, key_of(file.stamp))
 
 
-def finished_rounds(cache: Cache, file: RawFile, first: int = 0) -> Iterator[Round]:
+def finished_rounds(cache: Cache, file: RawFile | Bundle, first: int = 0) -> Iterator[Round]:
     for number in itertools.count(first):
         if not (found := cache.get(Round, key_of(file.stamp, number))):
             return
         yield found
 
 
-def ingest(cache: Cache, file: RawFile) -> Ingested:
+def ingest(cache: Cache, file: RawFile | Bundle) -> Ingested:
     before, rounds, offered = _state(file), list(finished_rounds(cache, file)), Counter[str]()
     done = rounds[-1].lines if rounds else 0
     waiting: list[tuple[str, pa.Table]] = []
     seen, size, after_blank = 0, 0, not done
-    for block in READERS[file.format](file):
+    fingerprint = Fingerprint()
+    for block in fingerprint.passing(read_blocks_of(file)):
         offered[block.language] += len(block.lengths or ())
         first, seen = seen, seen + len(block.lines)
         if seen <= done:
             continue
-        table, after_blank = _rows(block, first, after_blank)
+        table, after_blank = rows_of(block, first, after_blank)
         table = table.slice(np.searchsorted(table["line"].to_numpy(), done))
         # A round ends where the cleaned text says, so that the shards do not depend on how the file was saved.
         limit = SHARD_BYTES * (_SHARDS_A_ROUND if block.language else 1)
@@ -88,10 +91,10 @@ def ingest(cache: Cache, file: RawFile) -> Ingested:
     _check_unchanged(file, before)
     texts = {code: Text.joined([part[code] for part in parts if code in part]) for code in offered}
     empty = {code: max(0, offered[code] - text.documents) for code, text in texts.items()}
-    return cache.put(key_of(file.stamp), Ingested(texts, empty))
+    return cache.put(key_of(file.stamp), Ingested(texts, empty, fingerprint.digest))
 
 
-def _rows(block: Block, first: int, after_blank: bool) -> tuple[pa.Table, bool]:
+def rows_of(block: Block, first: int = 0, after_blank: bool = True) -> tuple[pa.Table, bool]:
     """The block's lines that are not blank, numbered from `first`, and whether the last one was."""
     text, hashes = clean(block.lines)
     blank, sides = pc.binary_length(text).to_numpy() == 0, {}
@@ -140,10 +143,10 @@ def _write(cache: Cache, waiting: list[tuple[str, pa.Table]]) -> dict[str, Text]
     return texts
 
 
-def _state(file: RawFile) -> list[tuple[int, int]]:
+def _state(file: RawFile | Bundle) -> list[tuple[int, int]]:
     return [((info := one.location.info()).size, info.mtime_ns) for one in file.files]
 
 
-def _check_unchanged(file: RawFile, before: list[tuple[int, int]]) -> None:
+def _check_unchanged(file: RawFile | Bundle, before: list[tuple[int, int]]) -> None:
     if _state(file) != before or [size for size, _ in before] != [one.size for one in file.files]:
         raise UserError(f"{file.location} changed while it was read. Run the command again once it is complete.")

@@ -1,10 +1,12 @@
 """The files that a path, a folder or a glob stands for."""
 
 import fnmatch
+import functools
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from pyarrow import fs
 
@@ -21,10 +23,10 @@ class Listed:
     matched: bool = True  # By the path or the glob itself, not by lying in a folder that is.
     named: bool = False  # Outright.
 
-    @property
-    def stamp(self) -> tuple[str, int, int]:
+    @functools.cached_property
+    def stamp(self) -> tuple[str, int, int, str]:
         """What a file is recognised by once its content has been hashed."""
-        return self.location.name, self.size, self.modified
+        return self.location.name, self.size, self.modified, _revision(self.location)
 
     def check_exists(self) -> None:
         if self.size < 0:
@@ -53,6 +55,15 @@ def list_files(path: str, key: str) -> list[Listed]:
                 location = root / "/".join([*folders, name])
                 found[info.path] = _listed(location, info, tuple(folders), matched=not folder)
     return [found[name] for name in sorted(found)]
+
+
+def _revision(file: Location) -> str:
+    """Return what changes with every write. An archive can set a file's time of modification, and cannot set this."""
+    if file.is_local:
+        return str(Path(file.path).stat().st_ctime_ns)
+    with file.open() as opened:
+        metadata = opened.metadata()
+    return (metadata.get("ETag") or metadata.get("etag") or metadata.get("generation") or b"").decode()
 
 
 def _walk(folder: Location) -> list[fs.FileInfo]:

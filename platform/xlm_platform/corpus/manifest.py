@@ -2,13 +2,16 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import xxhash
 
 from xlm_models.config import VocabularyKind
+from xlm_models.objectives import PAIR_OPENERS
 from xlm_models.tokenizers import SpecialIds, Tokenizer, load_tokenizer
-from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.cache import Cache, DamagedData, key_of
 
 # The lengths that TLM's rows are padded to: seven to an octave, so that under a tenth of any row is padding.
 BUCKETS = sorted({math.ceil(2 ** (step / 7)) for step in range(14, 15 * 7 + 1)})
@@ -29,15 +32,26 @@ class Vocabulary:
 
     @property
     def dtype(self) -> np.dtype:
-        """Token files are bare arrays of this type, so any range of one can be read by itself."""
+        """How a token is stored."""
         return np.dtype("<u2" if self.size <= 1 << 16 else "<u4")
 
     def read(self, cache: Cache) -> dict[str, bytes]:
-        return {name: cache.read(f"{self.folder}/{name}") for name in self.files}
+        """Read the vocabulary's files, and verify them by its digest."""
+        try:
+            files = {name: cache.read(f"{self.folder}/{name}") for name in self.files}
+        except DamagedData:
+            raise cache.damage(self.folder) from None
+        if vocabulary_digest(files) != self.digest:
+            raise cache.damage(self.folder)
+        return files
 
     def tokenizer(self, cache: Cache) -> Tokenizer:
         """A process keeps the last one, which takes a second to build and has learned words by heart."""
         return _tokenizer(tuple(self.read(cache).items()))
+
+
+def vocabulary_digest(files: Mapping[str, bytes]) -> str:
+    return key_of({name: xxhash.xxh3_128_hexdigest(content) for name, content in files.items()})
 
 
 @functools.lru_cache(1)
@@ -92,6 +106,16 @@ class Pair:
         buckets = sorted({bucket for rows in self.shard_rows for bucket in rows})
         return {bucket: sum(rows.get(bucket, 0) for rows in self.shard_rows) for bucket in buckets}
 
+    @property
+    def shard_tokens(self) -> list[int]:
+        """The tokens that each shard stores, padding included."""
+        return [padded_tokens(rows) for rows in self.shard_rows]
+
+
+def padded_tokens(rows: Mapping[int, int]) -> int:
+    """Count the tokens that are stored for so many pairs in each bucket."""
+    return sum(count * (bucket - PAIR_OPENERS) for bucket, count in rows.items())
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -101,6 +125,18 @@ class Corpus:
     pairs: dict[str, Pair]
     counts_path: str  # Of all training text.
     text_paths: list[str] = field(default_factory=list)  # What it was made from, which `xlm clean` then keeps.
+    training_text: dict[str, list[str]] = field(default_factory=dict)  # The same without data.valid, by source.
+    left_out: list[str] = field(default_factory=list)  # Languages and pairs of which no text was left to train on.
+
+    @property
+    def sources(self) -> dict[str, Language | Pair]:
+        return {**self.languages, **self.pairs}
+
+    @property
+    def counts_paths(self) -> list[str]:
+        """Those of each language, and of each side of each pair."""
+        of_languages = [language.counts_path for language in self.languages.values()]
+        return of_languages + [path for pair in self.pairs.values() for path in pair.counts_paths]
 
     @property
     def codes(self) -> list[str]:
@@ -108,8 +144,32 @@ class Corpus:
         return sorted({*self.languages, *(code for pair in self.pairs.values() for code in pair.languages)})
 
 
+def corpus_with_digest(cache: Cache, digest: str) -> Corpus | None:
+    return next((corpus for corpus in cache.all(Corpus).values() if corpus.digest == digest), None)
+
+
+def plausible_tokens(tokens: np.ndarray, vocabulary: Vocabulary) -> bool:
+    """Tell whether text could have given these ids. In both kinds of vocabulary 0 is <s>, which is never stored."""
+    return not len(tokens) or (tokens.min() > 0 and tokens.max() < vocabulary.size)
+
+
 def read_tokens(cache: Cache, path: str, vocabulary: Vocabulary) -> np.ndarray:
-    return np.frombuffer(cache.read(path), vocabulary.dtype).astype(np.int64)
+    """Read held-out tokens. Format 1 has no checksum for them, so they must at least look like whole lines."""
+    content = cache.read(path)
+    if len(content) % vocabulary.dtype.itemsize:
+        raise cache.damage(path)
+    tokens = np.frombuffer(content, vocabulary.dtype)
+    if not plausible_tokens(tokens, vocabulary) or (tokens[-1:] != vocabulary.ids.eos).any():
+        raise cache.damage(path)
+    return tokens.astype(np.int64)
+
+
+def read_held_out_lines(cache: Cache, language: Language) -> list[str]:
+    try:
+        text = cache.read(language.valid_text_path).decode()
+    except UnicodeDecodeError:
+        raise cache.damage(language.valid_text_path) from None
+    return text.split("\n") if text else []
 
 
 def write_tokens(cache: Cache, tokens: np.ndarray, vocabulary: Vocabulary) -> str:
@@ -122,9 +182,20 @@ def write_counts(cache: Cache, counts: np.ndarray) -> str:
 
 
 def read_counts(cache: Cache, vocab_size: int, *paths: str) -> np.ndarray:
-    """Their sum."""
-    counts = np.zeros(vocab_size, np.int64)
+    """Add up the counts in these files."""
+    total = np.zeros(vocab_size, np.int64)
     for path in paths:
-        ids, values = np.frombuffer(cache.read(path), "<i8").reshape(2, -1)
-        counts[ids] += values
-    return counts
+        ids, counts = _read_sparse_counts(cache, path, vocab_size)
+        total[ids] += counts
+    return total
+
+
+def _read_sparse_counts(cache: Cache, path: str, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Format 1 has no checksum for them, so the ids must at least rise within the vocabulary, each with a count."""
+    content = cache.read(path)
+    if len(content) % 16:
+        raise cache.damage(path)
+    ids, counts = np.frombuffer(content, "<i8").reshape(2, -1)
+    if (np.diff(ids, prepend=0, append=vocab_size) <= 0).any() or (counts <= 0).any():
+        raise cache.damage(path)
+    return ids, counts

@@ -1,23 +1,35 @@
 """The whole preparation: ingest, hold out, learn the vocabulary, encode. Each stage does only what is not cached."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer, load_tokenizer
 from xlm_models.tokenizers.adapt import trimmed
 from xlm_models.tokenizers.bpe import Code, parse_codes, require_packages
-from xlm_platform.corpus.cache import Cache, key_of
+from xlm_platform.console import note, some_of
+from xlm_platform.corpus.cache import Cache, DamagedData, key_of
 from xlm_platform.corpus.encode import TokenShard, encode_shard, finish
 from xlm_platform.corpus.find import Found
 from xlm_platform.corpus.formats import read_lines
 from xlm_platform.corpus.gather import Gathered, Key, gather
 from xlm_platform.corpus.held_out import Barred, HeldOut, hold_out
-from xlm_platform.corpus.manifest import Corpus, Language, Pair, Vocabulary, read_counts, write_counts
+from xlm_platform.corpus.integrity import check_corpus, check_text
+from xlm_platform.corpus.manifest import (
+    Corpus,
+    Language,
+    Pair,
+    Vocabulary,
+    read_counts,
+    vocabulary_digest,
+    write_counts,
+)
+from xlm_platform.corpus.provenance import SourcedCorpus, SourceFile, source_file
+from xlm_platform.corpus.read_files import read_files
 from xlm_platform.corpus.shards import Text
-from xlm_platform.corpus.vocabulary import digest_of, draw_samples, learn_tokenizer, store_vocabulary
+from xlm_platform.corpus.vocabulary import draw_samples, learn_tokenizer, store_vocabulary
 from xlm_platform.mapping import Map, Work, fill
 from xlm_platform.settings.pretraining import Data, Vocab
 from xlm_platform.storage import Location
@@ -30,38 +42,70 @@ class Unchanged:
     """Leads from the files' stamps straight to the corpus, past a record for each file."""
 
     corpus: str
+    sources: list[SourceFile] = field(default_factory=list)
 
 
 def prepare_corpus(
-    found: Found, data: Data, vocab: Vocab, cache: Cache, run: Map, given: Tokenizer | None = None
-) -> Corpus:
-    """`given` is the vocabulary of vocab.from or model.from."""
+    found: Found,
+    data: Data,
+    vocab: Vocab,
+    cache: Cache,
+    run: Map,
+    given: Tokenizer | None = None,
+    thorough: bool = False,
+) -> SourcedCorpus:
+    """Prepare what is not cached, and make again what is damaged.
+
+    `given` is the vocabulary of vocab.from or model.from. A `thorough` call reads every cached shard to verify it.
+    """
     if vocab.kind == "bpe":
         require_packages()
+    while True:
+        try:
+            return _prepare(found, data, vocab, cache, run, given, thorough or bool(cache.damaged))
+        except DamagedData as damage:
+            if damage.paths <= cache.damaged:
+                raise
+            note(f"{damage} Making that again from the text.")
+            cache = cache.without(damage.paths)
+
+
+def _prepare(
+    found: Found, data: Data, vocab: Vocab, cache: Cache, run: Map, given: Tokenizer | None, thorough: bool
+) -> SourcedCorpus:
     if given and vocab.trim:  # What the text needs shows once it is encoded.
-        whole = prepare_corpus(found, data, Vocab(), cache, run, given)
-        counts = [read_counts(cache, given.size, path) for path in _counts_paths(whole.languages, whole.pairs)]
-        given = trimmed(given, counts, vocab.size)
+        whole = _prepare(found, data, Vocab(), cache, run, given, thorough=False).corpus
+        given = trimmed(given, [read_counts(cache, given.size, path) for path in whole.counts_paths], vocab.size)
     codes = _read_codes(vocab.codes) if vocab.codes else None
-    settings = [vocab.model_dump(exclude={"origin", "codes"}), codes, given and digest_of(given)]
-    stamps = [
-        [(one.stamp, one.languages, one.guess) for one in own] for own in (found.text, found.valid, found.parallel)
-    ]
+    settings = [vocab.model_dump(exclude={"origin", "codes"}), codes, given and vocabulary_digest(given.files)]
+    stamps = [[(file.stamp, file.languages, file.guess) for file in files] for files in found.by_role.values()]
     shortcut = key_of(stamps, data.model_dump(include=_DATA_KEYS), data.codes_named(), settings)
     if (unchanged := cache.get(Unchanged, shortcut)) and (corpus := cache.get(Corpus, unchanged.corpus)):
-        return corpus
+        check_corpus(cache, corpus, run, thorough)
+        return SourcedCorpus(corpus, unchanged.sources)
 
-    gathered = gather(found, data, cache, run)
+    read = {role: read_files(files, cache, run) for role, files in found.by_role.items()}
+    gathered = gather(found, read, data)
     content = [(own.name, _held_out_key(own, data), own.text.digest, own.keep) for own in gathered.values()]
     key = key_of(content, settings, [own.empty for own in gathered.values()])
-    if not (corpus := cache.get(Corpus, key)):
-        held_out, valid = _hold_out(cache, gathered, data, run), [own.valid for own in gathered.values() if own.valid]
+    if corpus := cache.get(Corpus, key):
+        check_corpus(cache, corpus, run, thorough)
+    else:
+        if cache.damaged:  # The stages below would each stop at the first damaged shard, and so find them one by one.
+            check_text(cache, _text_paths(gathered), run)
+        held_out = _hold_out(cache, gathered, data, run)
+        valid = [own.valid for own in gathered.values() if own.valid]
         barred = Barred.of(cache, held_out.values(), valid, bool(found.parallel))
         vocabulary = store_vocabulary(cache, given) if given and not vocab.extend else cache.get(Vocabulary, key)
         vocabulary = vocabulary or cache.put(key, _learn(cache, gathered, barred, vocab, codes, given, run))
         corpus = cache.put(key, _encode(cache, gathered, held_out, barred, vocabulary, key_of(content), run))
-    cache.put(shortcut, Unchanged(key))
-    return corpus
+    sources = [
+        source_file(role, file, read[role].fingerprints[file.location.name])
+        for role, files in found.by_role.items()
+        for file in files
+    ]
+    cache.put(shortcut, Unchanged(key, sources))
+    return SourcedCorpus(corpus, sources)
 
 
 def _learn(
@@ -82,11 +126,9 @@ def _learn(
     return vocabulary
 
 
-def _counts_paths(languages: Mapping[str, Language], pairs: Mapping[str, Pair]) -> list[str]:
-    return [
-        *(own.counts_path for own in languages.values()),
-        *(path for own in pairs.values() for path in own.counts_paths),
-    ]
+def _text_paths(gathered: Mapping[Key, Gathered]) -> list[str]:
+    texts = [text for source in gathered.values() for text in (source.text, source.valid) if text]
+    return [shard.path for text in texts for shard in text.shards]
 
 
 def _read_codes(path: str) -> list[Code]:
@@ -134,7 +176,17 @@ def _encode(
     named = list(zip((own.name for own in gathered.values()), finished, strict=True))
     languages = {name: own for name, own in named if isinstance(own, Language)}
     pairs = {name: own for name, own in named if isinstance(own, Pair)}
-    counts_path = write_counts(cache, read_counts(cache, vocabulary.size, *_counts_paths(languages, pairs)))
+    left_out = [name for name, source in named if source is None]
+    if not languages:
+        raise UserError(f"{nothing_left(left_out)} Add text.")
     digest = key_of(content, [[shard.key for shard in own] for own in shards.values()])
-    texts = [shard.path for own in gathered.values() for text in (own.text, own.valid) if text for shard in text.shards]
-    return Corpus(digest, vocabulary, languages, pairs, counts_path, texts)
+    training_text = {source.name: [shard.path for shard in source.text.shards] for source in gathered.values()}
+    corpus = Corpus(digest, vocabulary, languages, pairs, "", _text_paths(gathered), training_text, left_out)
+    return replace(corpus, counts_path=write_counts(cache, read_counts(cache, vocabulary.size, *corpus.counts_paths)))
+
+
+def nothing_left(names: Sequence[str]) -> str:
+    return (
+        f"No text is left to train {some_of(names)} on: "
+        "the lines are invisible characters, held out elsewhere or beyond data.max_bytes."
+    )

@@ -6,6 +6,7 @@ with a tab between its sides.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 from pyarrow import ipc
 
-from xlm_platform.corpus.cache import Cache, key_of
+from xlm_platform.corpus.cache import Cache, damaged_among, key_of
 
 PIECE_BYTES = 1 << 11
 SKETCH_SIZE = 256
@@ -83,7 +84,8 @@ def write_shard(cache: Cache, table: pa.Table) -> Text:
             for part in (text.buffers()[2][first : first + sizes.sum()], sizes.data, starts.data)
         ]
     )
-    if not (shard := cache.get(TextShard, digest)):
+    shard = cache.get(TextShard, digest)
+    if not shard or damaged_among([shard.path], partial(read_shard, cache)):
         # A line ends its piece with a chance in proportion to its length, decided by its own hash.
         opens_piece = (starts == STARTS_DOCUMENT) | np.r_[True, (hashes % PIECE_BYTES < sizes)[:-1]]
         pieces = np.add.reduceat(hashes, np.flatnonzero(opens_piece))[opens_piece.cumsum() - 1]
@@ -101,6 +103,10 @@ def write_shard(cache: Cache, table: pa.Table) -> Text:
     return Text(int((starts == STARTS_DOCUMENT).sum()), [shard], sketch.tolist())
 
 
-def read_shard(cache: Cache, shard: TextShard) -> pa.Table:
-    """As it was written, and with each line's `piece`'s hash."""
-    return ipc.open_file(cache.read(shard.path), options=ipc.IpcReadOptions(use_threads=False)).read_all()
+def read_shard(cache: Cache, path: str) -> pa.Table:
+    """Read the columns that were written, and `piece`, the hash of each line's piece."""
+    content = cache.read(path)
+    try:
+        return ipc.open_file(content, options=ipc.IpcReadOptions(use_threads=False)).read_all()
+    except (pa.ArrowException, OSError):  # Format 1 has no checksum that would have shown it.
+        raise cache.damage(path) from None

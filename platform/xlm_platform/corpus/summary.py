@@ -30,6 +30,7 @@ class Prepared:
     languages: dict[str, Tally]
     pairs: dict[str, PreparedPair]
     passed_over: list[str]
+    left_out: list[str]  # Languages and pairs of which no text was left to train on.
 
 
 def summarise(cache: Cache, corpus: Corpus, passed_over: list[str]) -> Prepared:
@@ -46,6 +47,7 @@ def summarise(cache: Cache, corpus: Corpus, passed_over: list[str]) -> Prepared:
             for name, t in tallies.items()
         },
         passed_over,
+        corpus.left_out,
     )
 
 

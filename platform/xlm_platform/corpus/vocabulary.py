@@ -1,12 +1,10 @@
 """Draw an alpha-weighted sample of the training lines, and learn the vocabulary on it."""
 
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
 from xlm_models.config import VocabularyKind
 from xlm_models.errors import UserError
@@ -16,11 +14,11 @@ from xlm_models.tokenizers.alphabet import count_characters
 from xlm_models.tokenizers.bpe import Code
 from xlm_models.tokenizers.learn_bpe import learn_bpe
 from xlm_models.tokenizers.learn_unigram import MAX_LINE_BYTES, learn_unigram
-from xlm_platform.corpus.cache import Cache, key_of
+from xlm_platform.corpus.cache import Cache, damaged_among
 from xlm_platform.corpus.clean import cut
 from xlm_platform.corpus.gather import Gathered, Key
 from xlm_platform.corpus.held_out import Barred, split_shard
-from xlm_platform.corpus.manifest import Vocabulary
+from xlm_platform.corpus.manifest import Vocabulary, vocabulary_digest
 from xlm_platform.corpus.shards import TextShard
 from xlm_platform.corpus.temperature import temperature_shares
 from xlm_platform.mapping import Map, Work
@@ -109,14 +107,12 @@ def learn_tokenizer(
     return tokenizer
 
 
-def digest_of(tokenizer: Tokenizer) -> str:
-    return key_of({name: xxhash.xxh3_128_hexdigest(content) for name, content in tokenizer.files.items()})
-
-
 def store_vocabulary(cache: Cache, tokenizer: Tokenizer) -> Vocabulary:
-    if stored := cache.get(Vocabulary, digest := digest_of(tokenizer)):
+    digest = vocabulary_digest(tokenizer.files)
+    stored = cache.get(Vocabulary, digest)
+    if stored and not damaged_among([cache], stored.read):
         return stored
-    folder = f"vocabularies/{uuid.uuid4().hex}"
+    folder = f"vocabularies/{digest}"
     for name, content in tokenizer.files.items():
         (cache.root / folder / name).write(content)
     return cache.put(

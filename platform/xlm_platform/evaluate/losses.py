@@ -15,6 +15,7 @@ from xlm_models.objectives import make_batch
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import Tokenizer
 from xlm_platform.corpus.codes import embedded_as
+from xlm_platform.evaluate.sampling import Sample, sample_of
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.transfer import Results
 
@@ -22,41 +23,59 @@ SPANS = 300
 _TOKENS, _ROW = 4096, 128
 
 
-def text_losses(model: Pretrained, texts: Mapping[str, Sequence[str]], spans: int = SPANS) -> Results:
-    """A causal model has only the loss for each token."""
+def text_losses(model: Pretrained, texts: Mapping[str, Sequence[str]], most: int | None = None) -> Results:
+    """Score `most` spans and `most` lines of each language. A causal model has only the loss for each token."""
     results = {}
     for code, lines in texts.items():
         lang = embedded_as(code, model.model.config.languages)
-        chosen = [] if model.model.config.causal else choose_spans(lines, spans)
+        chosen = [] if model.model.config.causal else choose_spans(lines, most or SPANS)
         results[code] = {"bits_per_byte": bits_per_byte(model, chosen, lang)} if chosen else {}
-        results[code] |= token_loss(model, lines, lang)
+        tokens = model.tokenizer.encode_stream(lines[:most])
+        results[code] |= token_loss(model, (tokens if most else tokens[:_TOKENS]).tolist(), lang)
     return results
 
 
 @torch.no_grad()
-def token_loss(model: Pretrained, lines: Sequence[str], lang: str) -> dict[str, float]:
+def token_loss(model: Pretrained, tokens: Sequence[int], lang: str) -> dict[str, float]:
     """In nats a target, on rows of running text, masked as in validation."""
     config, ids = model.model.config, model.tokenizer.ids
-    tokens, length = model.tokenizer.encode_stream(lines)[:_TOKENS].tolist(), min(_ROW, config.max_len) - 1
+    length = min(_ROW, config.max_len) - 1
     inputs = model.inputs([[ids.bos, *tokens[start : start + length]] for start in range(0, len(tokens), length)], lang)
     made = make_batch("clm" if config.causal else "mlm", inputs.tokens.cpu().numpy(), ids, [0])
     targets = made.map(lambda part: as_tensor(part).to(model.model.device)).arrays()
-    losses, hits = model.language_model.score(Batch(**vars(inputs) | targets))
+    batch = Batch(**vars(inputs) | targets)
+    scored = [model.language_model.score(part) for part in batch.split(math.ceil(len(tokens) / _TOKENS))]
+    losses, hits = map(torch.cat, zip(*scored, strict=True))
     if not len(losses):
         raise UserError(f"The text in {lang} is too short to mask a token of. Add some lines.")
     return {"loss": losses.mean().item(), "accuracy": hits.float().mean().item()}
 
 
-@torch.no_grad()
 def bits_per_byte(model: Pretrained, spans: Sequence[Span], lang: str) -> float:
-    """The length of a code for the spans, given their contexts: how many pieces each has, then each piece in turn.
+    return sampled_bits_per_byte(model, spans, lang)[0]
+
+
+def sampled_bits_per_byte(model: Pretrained, spans: Sequence[Span], lang: str) -> tuple[float, Sample]:
+    bits = _bits_of_spans(model, spans, lang)
+    sizes = np.array([len(span.text.encode()) for span in spans])
+
+    def score(part: slice) -> float:
+        return float(bits[part].sum() / sizes[part].sum())
+
+    return score(slice(None)), sample_of(len(spans), score)
+
+
+@torch.no_grad()
+def _bits_of_spans(model: Pretrained, spans: Sequence[Span], lang: str) -> np.ndarray:
+    """The length of a code for each span, given its context: how many pieces it has, then each piece in turn.
 
     A piece is scored with those before it shown and those after it masked. What the pieces do not spell, because it is
     unknown or normalised away, costs 8 bits a byte.
     """
     tokenizer, ids, room = model.tokenizer, model.tokenizer.ids, model.model.config.max_len - 2
-    rows, places, labels, lengths, bits = [], [], [], [], 0.0
-    for span in spans:
+    rows, places, labels, lengths = [], [], [], []
+    bits = np.zeros(len(spans))
+    for number, span in enumerate(spans):
         pieces = tokenizer.encode_part(span.text, span.before[-1:] in ("", " "))[:room]
         before, after = tokenizer.encode_part(span.before), tokenizer.encode_part(span.after, span.after[:1] == " ")
         while len(before) + len(pieces) + len(after) > room:
@@ -66,20 +85,22 @@ def bits_per_byte(model: Pretrained, spans: Sequence[Span], lang: str) -> float:
             places.append([1 + len(before) + shown])
             labels.append([piece])
         lengths.append(len(pieces))
-        bits += 8 * _unspelled_bytes(tokenizer, span.text, pieces)
+        bits[number] = 8 * _unspelled_bytes(tokenizer, span.text, pieces)
+    span_of_row = np.repeat(np.arange(len(spans)), lengths)
     for group in in_groups(list(map(len, rows)), BATCH_TOKENS):
         inputs = vars(model.inputs([rows[index] for index in group], lang))
         targets: dict[str, Any] = {
             name: torch.tensor(np.array([own[i] for i in group]), device=model.model.device)
             for name, own in [("positions", places), ("labels", labels)]
         }
-        bits += model.language_model.score(Batch(**{**inputs, **targets}))[0].sum().item() / math.log(2)
-    return (bits + _length_bits(lengths)) / sum(len(span.text.encode()) for span in spans)
+        nats = model.language_model.score(Batch(**{**inputs, **targets}))[0]
+        np.add.at(bits, span_of_row[group], nats.double().cpu().numpy() / math.log(2))
+    return bits + _length_bits(lengths)
 
 
-def _length_bits(lengths: Sequence[int]) -> float:
+def _length_bits(lengths: Sequence[int]) -> np.ndarray:
     """The masks give each span's number of pieces away, so that is paid for at its entropy."""
-    return -sum(count * math.log2(count / len(lengths)) for count in Counter(lengths).values())
+    return -np.log2(np.bincount(lengths)[lengths] / len(lengths))
 
 
 def _unspelled_bytes(tokenizer: Tokenizer, text: str, pieces: Sequence[int]) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from xlm_models.config import Task
+from xlm_platform.evaluate.sampling import PARTS, Sample, sample_of
 from xlm_platform.evaluate.task_formats import BIO_TAG
 
 Labels = Sequence[Sequence[str]]  # For each example, one or one a word.
@@ -37,6 +38,18 @@ def measure(task: Task, truth: Labels, predicted: Labels) -> dict[str, float]:
     }
     with warnings.catch_warnings(action="ignore"):
         return {name: float(np.nan_to_num(formulas[name]())) for name in metrics_for(task)}
+
+
+def sample_of_predictions(task: Task, metric: str, truth: Labels, predicted: Labels) -> Sample:
+    """Every tenth example makes a part, since many test sets are sorted by their labels."""
+    order = [index for first in range(PARTS) for index in range(first, len(truth), PARTS)]
+
+    def score(part: slice) -> float:
+        return measure(task, [truth[index] for index in order[part]], [predicted[index] for index in order[part]])[
+            metric
+        ]
+
+    return sample_of(len(truth), score)
 
 
 def only_answer(truth: Labels, predicted: Labels) -> str | None:

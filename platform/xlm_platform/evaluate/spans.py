@@ -23,11 +23,11 @@ class Span:
 
 
 def choose_spans(lines: Sequence[str], count: int) -> list[Span]:
-    """Words, each as likely as any other."""
+    """Draw words, each as likely as any other, and return them in the order of the text."""
     lines = [" ".join(unicodedata.normalize("NFKC", line).split()) for line in lines]
     places = [(line, *place) for line in lines for place in _words(line)]
     spans = []
-    for index in np.random.default_rng(0).permutation(len(places))[:count]:
+    for index in np.sort(np.random.default_rng(0).permutation(len(places))[:count]):
         line, start, end = places[index]
         before, after = line[max(0, start - CONTEXT) : start], line[end : end + CONTEXT]
         if start > CONTEXT and " " in before[:_LONGEST_WORD]:  # Not half a word.

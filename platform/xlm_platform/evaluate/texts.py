@@ -1,11 +1,15 @@
 """A fair sample of each language's lines, from any layout that training reads."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.clean import clean
 from xlm_platform.corpus.codes import absent, chosen
+from xlm_platform.corpus.ingest import rows_of
 from xlm_platform.corpus.readers import READERS
 from xlm_platform.corpus.sources import find_text, in_languages, named_codes
 from xlm_platform.settings.pretraining import Data
@@ -13,18 +17,52 @@ from xlm_platform.settings.pretraining import Data
 SAMPLE_LINES = 2000
 
 
+@dataclass
+class Lines:
+    """The distinct lines of one language with the lowest hashes, and any others that were asked for, by hash."""
+
+    lowest: dict[int, str] = field(default_factory=dict)
+    wanted: dict[int, str] = field(default_factory=dict)
+    is_all: bool = True  # Whether `lowest` has every line.
+
+
 def load_texts(path: str, languages: Sequence[str] | None = None, language: str | None = None) -> dict[str, list[str]]:
     """The lines with the lowest hashes, in that order. `language` is that of all the files."""
+    return {code: list(lines.lowest.values()) for code, lines in sample_lines(path, languages, language).items()}
+
+
+def sample_lines(
+    path: str,
+    languages: Sequence[str] | None,
+    language: str | None,
+    most: int = SAMPLE_LINES,
+    wanted: Collection[int] = (),
+) -> dict[str, Lines]:
+    """Draw `most` lines of each language, and also keep the lines whose hashes are `wanted`."""
+    by_language: dict[str, Lines] = defaultdict(Lines)
+    wanted_hashes = np.fromiter(wanted, np.uint64)
+    for code, hashes, text in _cleaned_blocks(path, languages, language):
+        lines = by_language[code]
+        distinct, rows = np.unique(hashes, return_index=True)
+        merged = dict(zip(distinct[:most].tolist(), text.take(rows[:most]).to_pylist(), strict=True)) | lines.lowest
+        lines.is_all &= max(len(merged), len(distinct)) <= most
+        lines.lowest = dict(sorted(merged.items())[:most])
+        is_wanted = np.isin(distinct, wanted_hashes)
+        lines.wanted |= zip(distinct[is_wanted].tolist(), text.take(rows[is_wanted]).to_pylist(), strict=True)
+    found = sorted(code for code, lines in by_language.items() if lines.lowest)
+    codes = chosen(languages, found) if languages else found
+    if (missing := absent(languages, found)) or not codes:
+        raise UserError(f"{path} holds no text{f' in {missing[0]}' if missing else ''}.")
+    return {code: by_language[code] for code in codes}
+
+
+def _cleaned_blocks(
+    path: str, languages: Sequence[str] | None, language: str | None
+) -> Iterator[tuple[str, np.ndarray, pa.ChunkedArray]]:
+    """Give each block's language, hashes and lines. They are cleaned, and long ones cut, just as for training."""
     data = Data.model_validate({"text": {"path": path, "language": language}})
-    lowest: dict[str, list[tuple[int, str]]] = defaultdict(list)
     files = find_text(data.text, data, "The text to score")[0]
     for file in in_languages(files, languages and chosen(languages, named_codes(files))):
         for block in READERS[file.format](file):
-            code, (text, hashes) = "".join(file.languages) or block.language or file.guess or "", clean(block.lines)
-            rows = set(zip(hashes.tolist(), text.to_pylist(), strict=True))
-            lowest[code] = sorted({*lowest[code], *(row for row in rows if row[1])})[:SAMPLE_LINES]
-    found = sorted(code for code, own in lowest.items() if own)
-    texts = {code: [line for _, line in lowest[code]] for code in (chosen(languages, found) if languages else found)}
-    if (missing := absent(languages, found)) or not texts:
-        raise UserError(f"{path} holds no text{f' in {missing[0]}' if missing else ''}.")
-    return texts
+            table = rows_of(block)[0]
+            yield "".join(file.languages) or block.language or file.guess or "", table["hash"].to_numpy(), table["text"]

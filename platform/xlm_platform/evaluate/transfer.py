@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
 from xlm_platform.corpus.codes import embedded_as
 from xlm_platform.evaluate.aligned import Aligned
-from xlm_platform.evaluate.metrics import measure
+from xlm_platform.evaluate.metrics import Labels, measure, sample_of_predictions
+from xlm_platform.evaluate.sampling import Sample, sample_of
 from xlm_platform.evaluate.task_data import Dataset
 from xlm_platform.evaluate.task_formats import Example
 
@@ -26,53 +28,84 @@ def usual_layer(model: Pretrained) -> int:
 
 def retrieval(model: Pretrained, aligned: Aligned, layer: int) -> Results:
     """How often a sentence's nearest English one, by cosine, is its translation."""
-
-    @functools.lru_cache(2)  # Many sets have the same English for every language.
-    def directions(texts: tuple[str, ...], code: str) -> np.ndarray:
-        vectors = _embed(model, texts, code, layer)
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-
-    results = {}
-    for code, pairs in aligned.items():
-        own, english = (directions(*side) for side in zip(zip(*pairs, strict=True), (code, "en"), strict=True))
-        parts = np.split(own, range(_QUERIES_AT_ONCE, len(own), _QUERIES_AT_ONCE))
-        nearest = np.concatenate([(part @ english.T).argmax(1) for part in parts])
-        hits = [pairs[index][1] == pair[1] for index, pair in zip(nearest, pairs, strict=True)]
-        results[code] = {"accuracy": float(np.mean(hits))}
-    return results
+    retriever = Retriever(model, layer)
+    return {code: {"accuracy": retriever.accuracy(code, pairs)[0]} for code, pairs in aligned.items()}
 
 
 def probe(model: Pretrained, dataset: Dataset, layer: int) -> Results:
+    fitted = Probe(model, dataset, layer)
+    return {code: measure(dataset.task, *fitted.truth_and_guesses(code)) for code in dataset.test}
+
+
+class Retriever:
+    def __init__(self, model: Pretrained, layer: int) -> None:
+        @functools.lru_cache(2)  # Many sets have the same English for every language.
+        def directions(texts: tuple[str, ...], code: str) -> np.ndarray:
+            vectors = _embed(model, texts, code, layer)
+            return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+        self._directions = directions
+
+    def accuracy(self, code: str, pairs: Sequence[tuple[str, str]]) -> tuple[float, Sample]:
+        sentences, translations = zip(*pairs, strict=True)
+        queries = self._directions(sentences, code)
+        english = self._directions(translations, "en")
+        parts = np.split(queries, range(_QUERIES_AT_ONCE, len(queries), _QUERIES_AT_ONCE))
+        nearest = np.concatenate([(part @ english.T).argmax(1) for part in parts])
+        hits = np.array([translations[index] == true for index, true in zip(nearest, translations, strict=True)])
+        return float(hits.mean()), sample_of(len(hits), lambda part: float(hits[part].mean()))
+
+
+class Probe:
     """A linear model, fitted on the source language, with the penalty that is best on that language's dev."""
-    from sklearn.linear_model import LogisticRegression, Ridge
-    from sklearn.preprocessing import StandardScaler
 
-    task, source = dataset.task, dataset.source
-    if task.kind == "tagging":
-        raise UserError("The probe is for sentences and pairs. For tagging, use `xlm finetune`.")
+    def __init__(self, model: Pretrained, dataset: Dataset, layer: int) -> None:
+        if dataset.task.kind == "tagging":
+            raise UserError("The probe is for sentences and pairs. For tagging, use `xlm finetune`.")
+        self.model, self.dataset, self.layer = model, dataset, layer
 
-    def features(examples: Sequence[Example], code: str) -> np.ndarray:
-        u, *others = (_embed(model, side, code, layer) for side in zip(*(one.texts for one in examples), strict=True))
+    def truth_and_guesses(self, code: str) -> tuple[Labels, Labels]:
+        """Label a language's test examples. The first call fits the probe."""
+        scaler, linear = self._fitted
+        examples = self.dataset.test[code]
+        return _truth_and_guesses(linear, examples, scaler.transform(self._features(examples, code)))
+
+    def score(self, code: str) -> tuple[float, Sample]:
+        task, metric, labels = self.dataset.task, self.dataset.metric, self.truth_and_guesses(code)
+        return measure(task, *labels)[metric], sample_of_predictions(task, metric, *labels)
+
+    @functools.cached_property
+    def _fitted(self) -> tuple[Any, Any]:
+        """The scaler of the features, and the linear model."""
+        from sklearn.linear_model import LogisticRegression, Ridge
+        from sklearn.preprocessing import StandardScaler
+
+        task, source = self.dataset.task, self.dataset.source
+        train, dev = self.dataset.train[source], self.dataset.dev[source]
+        if len({example.labels for example in train}) < 2:
+            raise UserError(f"The {len(train)} training examples all have one label. Take more of them.")
+        labels = np.array([one.labels[0] for one in train], float if task.kind == "regression" else str)
+        scaler = StandardScaler()
+        inputs = scaler.fit_transform(self._features(train, source))
+        dev_inputs = scaler.transform(self._features(dev, source))
+
+        def on_dev(linear: Any) -> float:
+            return measure(task, *_truth_and_guesses(linear, dev, dev_inputs))[self.dataset.metric]
+
+        with warnings.catch_warnings(action="ignore"):
+            candidates = [
+                Ridge(p) if task.kind == "regression" else LogisticRegression(C=1 / p, max_iter=300) for p in _PENALTIES
+            ]
+            return scaler, max((linear.fit(inputs, labels) for linear in candidates), key=on_dev)
+
+    def _features(self, examples: Sequence[Example], code: str) -> np.ndarray:
+        sides = zip(*(one.texts for one in examples), strict=True)
+        u, *others = (_embed(self.model, side, code, self.layer) for side in sides)
         return np.hstack([u, *(part for v in others for part in (v, abs(u - v), u * v))])
 
-    def score(fitted: LogisticRegression | Ridge, examples: Sequence[Example], inputs: np.ndarray) -> dict[str, float]:
-        guesses = fitted.predict(scaler.transform(inputs))
-        return measure(task, [one.labels for one in examples], [[str(guess)] for guess in guesses])
 
-    train, dev = dataset.train[source], dataset.dev[source]
-    if len({example.labels for example in train}) < 2:
-        raise UserError(f"The {len(train)} training examples all have one label. Take more of them.")
-    scaler = StandardScaler()
-    labels = np.array([one.labels[0] for one in train], float if task.kind == "regression" else str)
-    inputs, dev_inputs = scaler.fit_transform(features(train, source)), features(dev, source)
-    with warnings.catch_warnings(action="ignore"):
-        candidates = [
-            Ridge(p) if task.kind == "regression" else LogisticRegression(C=1 / p, max_iter=300) for p in _PENALTIES
-        ]
-        best = max(
-            (one.fit(inputs, labels) for one in candidates), key=lambda one: score(one, dev, dev_inputs)[dataset.metric]
-        )
-    return {code: score(best, own, features(own, code)) for code, own in dataset.test.items()}
+def _truth_and_guesses(linear: Any, examples: Sequence[Example], inputs: np.ndarray) -> tuple[Labels, Labels]:
+    return [one.labels for one in examples], [[str(guess)] for guess in linear.predict(inputs)]
 
 
 def _embed(model: Pretrained, texts: Sequence[str], code: str, layer: int) -> np.ndarray:

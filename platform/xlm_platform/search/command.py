@@ -14,12 +14,13 @@ from xlm_platform.runtime import Runtime
 from xlm_platform.search.plots import label
 from xlm_platform.search.proposals import Proposals, known_points
 from xlm_platform.search.ranking import Ranked, ranked, verdict
-from xlm_platform.search.records import Scoring, SearchRecord, Trial, Trials
+from xlm_platform.search.records import SCORED_LANGUAGES, Scoring, SearchRecord, Trial, Trials
 from xlm_platform.search.report import PAGE, WINNER, report_files
 from xlm_platform.search.setting import Setting, settle
-from xlm_platform.search.space import Space, settings_at
+from xlm_platform.search.space import Point, Space, settings_at
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
+from xlm_platform.storage import Damaged
+from xlm_platform.tracking.tracker import Tracker, job_parameters
 from xlm_platform.train.fixed import fixed_settings, refuse_changes
 from xlm_platform.workplace import at_work, tracker_beside_ray
 
@@ -48,28 +49,42 @@ class Searched:
 
 def tune(job: Job) -> Searched:
     """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
-    folder, space = job.folder, Space.of(job)
+    space = Space.of(job)
     points = known_points(space, job.search)
     with at_work(job, SEARCH) as (runtime, lease):
-        setting, trials = settle(job, space, folder, runtime.map, points), Trials(folder / "trials", lease)
-        stored = (folder / SEARCH).read_record(SearchRecord)
-        record = SearchRecord(_settings(job, setting), setting.digests, "", skips_marks=True)
-        record = _continued(job, stored, record) if stored and trials.all() else record
-        proposals = Proposals(space, job.search, trials, setting.scoring.sign)
-        if (first := proposals.next()) is not None:
-            _refuse_mixed_tags(job, record, setting)
-        with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
-            (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
-            parent.parameters(job_parameters(job))
-            ended = _run(setting, trials, first, proposals, parent, runtime)
-            return _conclude(job, space, setting.scoring, ended, parent)
+        trials = Trials(job.folder / "trials", lease)
+        try:
+            return _search(job, space, points, trials, runtime)
+        except _FoundDamage:  # The second time, the data is verified and made again first.
+            return _search(job, space, points, trials, runtime)
 
 
-def _continued(job: Job, stored: SearchRecord, now: SearchRecord) -> SearchRecord:
-    refuse_changes(job, stored.settings, now.settings)
-    if any(now.digests.get(key, digest) != digest for key, digest in stored.digests.items()):
-        raise UserError(f"{job.folder} was searched on other text. Put it back, or use name=OTHER.")
-    return replace(now, digests=stored.digests | now.digests, skips_marks=stored.skips_marks)
+class _FoundDamage(Damaged):
+    """A trial has read damaged data."""
+
+
+def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, runtime: Runtime) -> Searched:
+    folder, so_far = job.folder, trials.all()
+    stored = (folder / SEARCH).read_record(SearchRecord)
+    earlier = stored if so_far else None
+    if earlier:  # This much is known before any text is read.
+        refuse_changes(job, earlier.settings, fixed_settings(job))
+    thorough = any(trial.found_damage for trial in so_far)
+    setting = settle(job, space, folder, runtime.map, points, earlier, thorough)
+    record = SearchRecord(_settings(job, setting), setting.digests, "", skips_marks=True)
+    if earlier:
+        refuse_changes(job, earlier.settings, record.settings)
+        record = replace(record, digests=earlier.digests | record.digests, skips_marks=earlier.skips_marks)
+    proposals = Proposals(space, job.search, trials, setting.scoring.sign)
+    if (first := proposals.next()) is not None:
+        _refuse_mixed_tags(job, record, setting)
+    with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
+        (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
+        parent.parameters(job_parameters(job))
+        ended = _run(setting, trials, first, proposals, parent, runtime)
+        if reasons := [trial.reason for trial in ended if trial.found_damage]:
+            raise _FoundDamage(reasons[0])
+        return _conclude(job, space, setting.scoring, ended, parent)
 
 
 def _refuse_mixed_tags(job: Job, record: SearchRecord, setting: Setting) -> None:
@@ -94,13 +109,14 @@ def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], pare
 
 def _settings(job: Job, setting: Setting) -> dict[str, Any]:
     spans = {code: [vars(span) for span in own] for code, own in setting.quick.spans.items()}
+    scored = {name: getattr(setting.scoring, name) for name in ("name", "languages", "high", "low")}
     task = setting.task and task_settings(setting.task, load_dataset(setting.task.task))
     seeds = setting.task and [setting.task.train.seed, setting.task.train.seeds]
     own = {key: value for key, value in job.flat().items() if key.startswith(_FIXED)}
     return (
         fixed_settings(job)
         | own
-        | {"the scored languages": vars(setting.scoring), "their text": key_of(spans), "the budget": setting.budget}
+        | {SCORED_LANGUAGES: scored, "the scored spans": key_of(spans), "the budget": setting.budget}
         | {f"in search.task, {key}": value for key, value in (task or {}).items()}
         | {"the task's seeds": seeds}
     )
@@ -125,9 +141,7 @@ def _run(
         if (trial := trials.get(trial)).status == "running":
             trial = died[trial.name] = replace(trial, status="failed", score=None, reason=death or trial.reason)
         child = children.pop(trial.name)
-        child.metrics(
-            trial.steps, {f"score_by_language/{metric_name(code)}": value for code, value in trial.languages.items()}
-        )
+        child.metrics_by_language(trial.steps, "scores", {"score_by_language": trial.languages})
         child.end(_MLFLOW_STATUS[trial.status], trial.reason)
         outcome = (
             f"{setting.scoring.name} {trial.score:.4f}"

@@ -89,7 +89,8 @@ def run_trials(
     setting: Setting, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
 ) -> None:
     job, nodes = setting.job, live_nodes().values()
-    room = room_for_trials(job.cluster, nodes, _worker_counts(setting, proposals), proposals.most * job.search.seeds)
+    worker_counts = [_workers_at(job, point) for point in proposals.space.single_changes()]
+    room = room_for_trials(job.cluster, nodes, worker_counts, proposals.most * job.search.seeds)
     stop, flag = StopRequest(), job.folder / f"stop-{uuid.uuid4().hex}"
     searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, trials, listener, runtime.log, stop)
 
@@ -114,15 +115,6 @@ def run_trials(
             ),
             run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0, callbacks=[PassOn(stop, flag)]),
         ).fit()
-
-
-def _worker_counts(setting: Setting, proposals: Proposals) -> list[int]:
-    points: list[Point] = [
-        {name: value}
-        for name, axis in proposals.space.axes.items()
-        for value in (axis if isinstance(axis, list) else [axis.max])
-    ]
-    return [_workers_at(setting.job, point) for point in [{}, *points]]
 
 
 def _workers_at(job: Job, point: Point) -> int:

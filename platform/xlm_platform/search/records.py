@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from xlm_platform.corpus.cache import key_of
+from xlm_platform.evaluate.sampling import Sample
 from xlm_platform.lease import Lease
 from xlm_platform.storage import Location
 
 Status = Literal["running", "finished", "stopped", "failed"]
 RUNGS = (1, 2, 4)  # In eighths of a trial's steps.
 EIGHTHS = 8
+SCORED_LANGUAGES = "the scored languages"  # A key in a search's stored settings.
 
 
 class Paused(Exception):
@@ -36,6 +38,12 @@ class Scoring:
     languages: list[str]
     high: list[str]
     low: list[str]
+    too_little_text: dict[str, int] = field(default_factory=dict)  # The languages that do not count, and their sizes.
+
+    @property
+    def unit(self) -> str:
+        """What the size of a language's text is counted in."""
+        return {"bits_per_byte": "words", "loss": "masked tokens", "retrieval": "sentences"}.get(self.name, "examples")
 
     @property
     def sign(self) -> int:
@@ -63,6 +71,8 @@ class Trial:
     parameters: int = 0
     flops: float = 0.0
     seconds: float = 0.0
+    samples: dict[str, Sample] = field(default_factory=dict)  # The text behind each language's score.
+    found_damage: bool = False  # In the prepared data, which is then verified before the trial goes on.
 
     @property
     def point(self) -> str:

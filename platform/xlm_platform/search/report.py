@@ -1,7 +1,6 @@
 """A search's report: one self-contained page, a CSV, and the winning job file."""
 
 import base64
-import csv
 import io
 from collections.abc import Sequence
 from importlib.resources import files
@@ -11,11 +10,12 @@ import jinja2
 from ruamel.yaml import YAML
 
 from xlm_platform.search import plots
-from xlm_platform.search.ranking import Ranked, ranked, verdict
+from xlm_platform.search.ranking import Ranked, lead_of, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.space import Space, job_at
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.search import Range
+from xlm_platform.spreadsheet import as_csv
 from xlm_platform.uris import scrubbed
 
 PAGE, TABLE, WINNER = "report.html", "trials.csv", "best.yaml"
@@ -43,6 +43,8 @@ def report_files(job: Job, space: Space, scoring: Scoring, trials: Sequence[Tria
         axes=axes,
         cost=plots.against_cost(points, scoring) if points else None,
         shades=_shades(points, scoring),
+        sizes=_sizes(trials),
+        is_clear=len(points) > 1 and lead_of(trials, scoring).is_clear,
         winner=winner,
         table=table,
     )
@@ -66,13 +68,14 @@ def _winning_job(job: Job, best: Ranked, trials: Sequence[Trial]) -> str:
     return "# The best point of the search. Raise train.steps for the real run.\n" + text.getvalue()
 
 
+def _sizes(trials: Sequence[Trial]) -> dict[str, int]:
+    """How much text each language was scored on. Trials of format 1 did not note it."""
+    return {code: sample.size for trial in trials for code, sample in trial.samples.items()}
+
+
 def _csv(space: Space, scoring: Scoring, trials: Sequence[Trial]) -> bytes:
     def cell(value: Any) -> Any:
-        """A spreadsheet would run text that starts like a formula."""
-        if value is None or isinstance(value, int | float):
-            return value
-        text = plots.label(value)
-        return f"'{text}" if text.lstrip()[:1] in tuple("=+-@") or text[:1] in ("\t", "\r") else text
+        return value if value is None or isinstance(value, int | float) else plots.label(value)
 
     groups = ("all", "high", "low", "worst")
     own = ("seed", "status", "steps", "parameters", "flops", "seconds", "reason")
@@ -86,5 +89,4 @@ def _csv(space: Space, scoring: Scoring, trials: Sequence[Trial]) -> bytes:
         for t in trials
     ]
     rows.insert(0, [*space.axes, *groups, *own, *scoring.languages])
-    csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in rows)
-    return text.getvalue().encode("utf-8-sig")
+    return as_csv(map(cell, row) for row in rows).encode()

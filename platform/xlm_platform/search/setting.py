@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.cache import Cache, key_of
-from xlm_platform.corpus.codes import matching
-from xlm_platform.corpus.manifest import Corpus
+from xlm_models.objectives import MASK_RATE
+from xlm_platform.console import note, some_of
+from xlm_platform.corpus.cache import key_of
+from xlm_platform.corpus.codes import chosen, matching
+from xlm_platform.corpus.manifest import Corpus, Language
 from xlm_platform.evaluate.aligned import load_aligned
-from xlm_platform.evaluate.quick import QuickMeasures, probe_data
+from xlm_platform.evaluate.quick import QuickMeasures, in_trained_languages, probe_data
 from xlm_platform.evaluate.spans import spans_by_language
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.mapping import Map
-from xlm_platform.search.records import Scoring
-from xlm_platform.search.space import Point, Space, job_at, settings_at
-from xlm_platform.settings.common import Source
+from xlm_platform.search.corpora import prepare_points
+from xlm_platform.search.records import SCORED_LANGUAGES, Scoring, SearchRecord
+from xlm_platform.search.space import Point, Space, job_at
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
 from xlm_platform.settings.pretraining import Job
@@ -23,9 +25,8 @@ from xlm_platform.storage import Location
 from xlm_platform.train.estimate import estimate
 from xlm_platform.train.origin import origin_of
 from xlm_platform.train.run import Run
-from xlm_platform.train.setup import Setup
 
-_HOLDING_OUT = ("data.text", "data.valid", "data.aliases", "data.held_out")
+LEAST_TO_RANK_ON = 50  # Words, sentences, examples or masked tokens of one language.
 
 
 @dataclass(frozen=True)
@@ -48,33 +49,71 @@ class Setting:
         return {key: corpus.digest for key, corpus in self.corpora.items() if isinstance(corpus, Corpus)}
 
 
-def settle(job: Job, space: Space, folder: Location, run: Map, known: list[Point] | None = None) -> Setting:
-    cache, points = Cache.under(job.root), space.preparations(known)
-    corpora = _prepare_all(job, points, run)
-    if not (made := [corpus for corpus in corpora.values() if isinstance(corpus, Corpus)]):
-        raise UserError(str(next(iter(corpora.values()))))
-    shared = [code for code in made[0].languages if all(code in corpus.languages for corpus in made)]
-    texts = {code: text for code in shared if (text := cache.read(made[0].languages[code].valid_text_path))}
-    if not texts:
-        raise UserError("No language with held-out text is in every trial, so they cannot be compared.")
-    if any(key.startswith(_HOLDING_OUT) for key in space.keys):  # Each would hold out other lines, and train on these.
-        job = _with_validation(job, texts, folder)
-        corpora = _prepare_all(job, points, run)
+def settle(
+    job: Job,
+    space: Space,
+    folder: Location,
+    run: Map,
+    known: list[Point] | None = None,
+    earlier: SearchRecord | None = None,
+    thorough: bool = False,
+) -> Setting:
+    """A search that has trials goes on with the data and the languages of its `earlier` record."""
+    if job.search.score == "loss":
+        _refuse_mixed_objectives(job, space)
+    points = space.preparations(known)
+    corpora, texts, job = prepare_points(job, space, points, folder, run, earlier, thorough)
+    made = [corpus for corpus in corpora.values() if isinstance(corpus, Corpus)]
     if job.search.score == "loss" and len({corpus.vocabulary.digest for corpus in made}) > 1:
         raise UserError(
             "These trials have different vocabularies, and a loss for each token cannot compare them. "
             "Use search.score=bits_per_byte."
         )
 
-    quick, task, scored = _measures(job, {code: text.decode().split("\n") for code, text in texts.items()})
-    by_size = sorted(scored, key=lambda code: -max(corpus.languages[scored[code]].tally.bytes for corpus in made))
+    quick, task, sizes = _measures(job, texts, made[0])
+    counted = _languages_that_count(job, sizes, earlier)
+    by_size = sorted(counted, key=lambda code: -_training_bytes(str(matching(code, texts)), made))
     third = max(1, len(by_size) // 3) if len(by_size) > 1 else 0
-    high, low = (
-        _group(given, usual, scored)
-        for given, usual in [(job.search.high, by_size[:third]), (job.search.low, by_size[len(by_size) - third :])]
+    scoring = Scoring(
+        name=job.search.score,
+        languages=by_size,
+        high=_group(job.search.high, by_size[:third], counted),
+        low=_group(job.search.low, by_size[len(by_size) - third :], counted),
+        too_little_text={code: size for code, size in sizes.items() if code not in counted},
     )
+    if scoring.too_little_text:
+        listed = some_of([f"{code} ({size})" for code, size in scoring.too_little_text.items()], 200)
+        note(f"Not counted in the score, with too few {scoring.unit} to rank on: {listed}")
+    quick = replace(quick, spans={code: spans for code, spans in quick.spans.items() if code in counted})
     budget = None if job.search.equal == "time" or "train.steps" in space.keys else _budget(job, points, corpora)
-    return Setting(job, list(points[0]), corpora, Scoring(job.search.score, by_size, high, low), quick, task, budget)
+    return Setting(job, list(points[0]), corpora, scoring, quick, task, budget)
+
+
+def _refuse_mixed_objectives(job: Job, space: Space) -> None:
+    """A trial's loss is that of its first objective."""
+    axes = [name for name, axis in space.axes.items() if "train.objectives" in Space({name: axis}).keys]
+    objectives = set()
+    for point in space.grid(axes):
+        with suppress(UserError):
+            objectives.add(next(iter(job_at(job, point).train.objectives)).upper())
+    if len(objectives) > 1:
+        raise UserError(
+            f"The losses of {' and '.join(sorted(objectives))} cannot be ranked against each other. "
+            "Use search.score=retrieval, probe or task, or search each objective by itself."
+        )
+
+
+def _languages_that_count(job: Job, sizes: dict[str, int], earlier: SearchRecord | None) -> list[str]:
+    """Leave out those with so little text that their noise would decide the ranking. If all are small, ask less."""
+    if earlier:
+        return [code for code in sizes if code in earlier.settings[SCORED_LANGUAGES]["languages"]]
+    enough = min(LEAST_TO_RANK_ON, max(sizes.values()) // 2)
+    named = chosen([*(job.search.high or ()), *(job.search.low or ())], sizes)
+    return [code for code, size in sizes.items() if size >= enough or code in named]
+
+
+def _training_bytes(code: str, corpora: list[Corpus]) -> int:
+    return max(corpus.languages[code].tally.bytes for corpus in corpora)
 
 
 def _budget(job: Job, points: list[Point], corpora: dict[str, Corpus | str]) -> float | None:
@@ -97,55 +136,44 @@ def cost(run: Run, equal: str) -> float:
     return estimate(run).flops if equal == "flops" else estimate(run).tokens
 
 
-def _prepare_all(job: Job, points: list[Point], run: Map) -> dict[str, Corpus | str]:
-    corpora: dict[str, Corpus | str] = {}
-    for point in points:
-        try:
-            corpus = Setup.of(job_at(job, point), anew=True, quiet=bool(corpora)).corpus(run)
-            if (settings_at(point).get("data.max_languages") or 0) > len(corpus.languages):
-                raise UserError(f"The corpus has only {len(corpus.languages)} languages.")
-            corpora[key_of(point)] = corpus
-        except UserError as error:
-            corpora[key_of(point)] = str(error)
-    return corpora
-
-
-def _with_validation(job: Job, texts: dict[str, bytes], folder: Location) -> Job:
-    sources = []
-    for code, text in texts.items():
-        if not (file := folder / "valid" / f"{key_of(code, text.decode())}.txt").exists():
-            file.write(text)
-        sources.append(Source(path=file.name, language=code))
-    return job.model_copy(update={"data": job.data.model_copy(update={"valid": sources})})
-
-
-def _measures(job: Job, texts: dict[str, list[str]]) -> tuple[QuickMeasures, FinetuneJob | None, dict[str, str]]:
-    """Also the languages that get a score, each with its code in the corpus. Tasks are scored on dev, never on test."""
+def _measures(
+    job: Job, texts: dict[str, list[str]], corpus: Corpus
+) -> tuple[QuickMeasures, FinetuneJob | None, dict[str, int]]:
+    """Also return how much text each language can be scored on. Tasks are scored on dev, never on test."""
     score, settings, task = job.search.score, job.evaluate, None
     quick = QuickMeasures(settings.layer, {}, {}, None)
 
     def shared(by_language: dict[str, Any]) -> dict[str, Any]:
-        return {code: own for code, own in by_language.items() if matching(code, texts)}
+        if not (kept := in_trained_languages(by_language, texts, f"search.score={score}")):
+            raise UserError(f"The data for search.score={score} has none of the languages that all trials train on.")
+        return kept
 
+    if score == "loss":
+        return quick, None, {code: _masked_tokens(job, corpus.languages[code]) for code in texts}
     if score == "bits_per_byte":
         if list(job.train.objectives) == ["clm"] and "train.objectives" not in Space.of(job).keys:
             raise UserError("Bits per byte need a model that fills masks. For CLM alone, set search.score=loss.")
-        quick = replace(quick, spans=spans_by_language(texts, settings.max_examples))
+        scored = shared(spans_by_language(texts, settings.max_examples))
+        quick = replace(quick, spans=scored)
     elif score == "retrieval":
-        aligned = load_aligned(str(settings.retrieval), settings.languages, settings.max_examples)
-        quick = replace(quick, aligned=shared(aligned))
+        scored = shared(load_aligned(str(settings.retrieval), settings.languages, settings.max_examples))
+        quick = replace(quick, aligned=scored)
     elif score == "probe":
         dataset = probe_data(settings, "dev")
-        quick = replace(quick, dataset=replace(dataset, test=shared(dataset.test)))
-    elif score == "task":
+        scored = shared(dataset.test)
+        quick = replace(quick, dataset=replace(dataset, test=scored))
+    else:
         task = load(FinetuneJob, str(job.search.task), ["model.from=trial", "model.baselines=", "task.score_on=dev"])
-    on_task = load_dataset(task.task).test if task else quick.dataset.test if quick.dataset else {}
-    if not (codes := shared(texts if score == "loss" else {**quick.spans, **quick.aligned, **on_task})):
-        raise UserError(f"The data for search.score={score} has none of the languages that all trials train on.")
-    return quick, task, {code: str(matching(code, texts)) for code in codes}
+        scored = shared(load_dataset(task.task).test)
+    return quick, task, {code: len(items) for code, items in scored.items()}
 
 
-def _group(given: list[str] | None, usual: list[str], scored: dict[str, str]) -> list[str]:
+def _masked_tokens(job: Job, language: Language) -> int:
+    held_out = min(language.tally.tokens - language.train_tokens, job.train.valid_tokens)
+    return round(MASK_RATE * held_out)
+
+
+def _group(given: list[str] | None, usual: list[str], scored: list[str]) -> list[str]:
     if missing := [code for code in given or () if not matching(code, scored)]:
         raise UserError(f"search.high or search.low has {missing[0]}, and only these are scored: {', '.join(scored)}.")
     return [str(matching(code, scored)) for code in given] if given else usual

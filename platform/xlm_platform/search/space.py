@@ -107,6 +107,11 @@ class Space:
             )
         return list(distinct.values())
 
+    def single_changes(self) -> list[Point]:
+        """List the job's own point, and each that sets one axis alone. A range gives its highest value."""
+        values = {name: axis if isinstance(axis, list) else [axis.max] for name, axis in self.axes.items()}
+        return [{}, *({name: value} for name, of_axis in values.items() for value in of_axis)]
+
     @property
     def keys(self) -> set[str]:
         return {
@@ -118,10 +123,13 @@ class Space:
 
 
 def settings_at(point: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each setting under its dotted key, however the point groups them."""
     settings: dict[str, Any] = {}
     for name, value in point.items():
         together = isinstance(value, dict) and name.partition(".")[0] not in Job.model_fields
-        settings |= value if together else {name: value}
+        for key, setting in (value if together else {name: value}).items():
+            is_section = key in Job.sections() and isinstance(setting, dict)
+            settings |= {f"{key}.{inner}": leaf for inner, leaf in setting.items()} if is_section else {key: setting}
     return settings
 
 
@@ -134,7 +142,7 @@ def job_at(job: Job, point: Mapping[str, Any]) -> Job:
 
 
 def _prepares(key: str) -> bool:
-    return key.startswith((*_PREPARING, *_PREPARING_TOO)) or key in ("vocab", "data")
+    return key.startswith((*_PREPARING, *_PREPARING_TOO)) or key in ("vocab", "data", "model")
 
 
 def _usable(name: str, axis: list[Any] | Range) -> list[Any] | Range:

@@ -11,7 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from xlm_models.errors import UserError
+from xlm_platform.corpus.cache import DamagedData
 from xlm_platform.evaluate.quick import QuickMeasures
+from xlm_platform.evaluate.sampling import Sample, mean_sample
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.finetune.records import outcomes_in, pending_trials, usable
 from xlm_platform.finetune.results import table_of, trials_of
@@ -21,9 +23,12 @@ from xlm_platform.search.setting import Setting, cost, planned
 from xlm_platform.search.space import job_at
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load, load_job
+from xlm_platform.storage import StorageFault
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.estimate import estimate
-from xlm_platform.train.events import Event, Measured, Progress, Saved, Validated, main_scores
+from xlm_platform.train.events import Event, Measured, Progress, Sampled, Saved, Validated, main_scores
+from xlm_platform.train.holds import holding
+from xlm_platform.train.measurer import measured
 from xlm_platform.train.pretrained import load_model
 from xlm_platform.train.run import Run
 
@@ -36,6 +41,8 @@ def run_trial(setting: Setting, trials: Trials, trial: Trial, train: Train, repo
     attempt = _Attempt(setting, trials, trials.get(trial), report)
     try:
         return attempt.run(train, here)
+    except StorageFault as error:  # The point is not to blame, so the trial stays open.
+        return attempt.store(reason=str(error), found_damage=isinstance(error, DamagedData))
     except UserError as error:
         return attempt.store(status="failed", score=None, reason=str(error))
     except Paused:
@@ -63,25 +70,28 @@ class _Attempt:
         rungs = {rung * every: rung for rung in RUNGS if setting.job.search.asha and rung * every < steps}
         quick = replace(setting.quick, layer=run.job.evaluate.layer, steps=frozenset({*rungs, steps}))
         self.flops_a_step = plan.flops / steps
-        self.store(planned_steps=steps, parameters=plan.parameters, reason=None)
+        self.store(planned_steps=steps, parameters=plan.parameters, reason=None, found_damage=False)
 
         resume = run.checkpoints.resumable(print)
-        last = resume if resume and resume.record.step == steps else None
-        with closing(_scored_again(last, quick, here) if last else train(run, resume, quick)) as events:
-            for step, scores in self._scores(events, run):
+        run.checkpoints.clear_the_way(resume, print)
+        last = resume if run.is_over(resume) else None
+        training = _scored_again(last, quick, here) if last else train(run, resume, quick)
+        with holding([run.weights]), closing(training) as events:
+            for step, scores, samples in self._scores(events, run):
                 if step == steps or step in rungs:
-                    self._score(step, scores)
+                    self._score(step, scores, samples)
                 if step in rungs and self._falls_behind(rungs[step]):
                     return self.store(status="stopped", reason=f"Not in the best third at step {step:,}.")
         if setting.task:
-            self._score(steps, _fine_tuned(setting.task, run, here))
+            self._score(steps, *_fine_tuned(setting.task, run, here))
         if self.trial.steps != steps:
             raise UserError(f"It ended with no {setting.scoring.name}, which its objectives cannot give.")
         return self.store(status="finished")
 
-    def _scores(self, events: Iterable[Event], run: Run) -> Iterator[tuple[int, dict[str, float]]]:
+    def _scores(self, events: Iterable[Event], run: Run) -> Iterator[tuple[int, dict[str, float], dict[str, Sample]]]:
         """Each step's scores by language. The other events are dealt with here."""
         name = self.setting.scoring.name
+        samples: dict[str, Sample] = {}
         for event in events:
             match event:
                 case Progress(step, loss):
@@ -89,19 +99,28 @@ class _Attempt:
                 case Saved(step):
                     self.store()  # For its seconds.
                     run.prune(step)
+                case Sampled():
+                    samples = event.samples.get(name, {})
                 case Measured(step, measures) if name in measures:
-                    yield step, measures[name]
+                    yield step, measures[name], samples
                 case Validated(step, scores) if name == "loss":
-                    yield step, {code: score.loss for code, score in main_scores(scores).items()}
+                    main = main_scores(scores)
+                    samples = {code: Sample(score.targets, score.parts) for code, score in main.items()}
+                    yield step, {code: score.loss for code, score in main.items()}, samples
 
-    def _score(self, step: int, scores: dict[str, float]) -> None:
+    def _score(self, step: int, scores: dict[str, float], samples: dict[str, Sample]) -> None:
         scoring = self.setting.scoring
         if missing := [code for code in scoring.languages if not math.isfinite(scores.get(code, math.nan))]:
             raise UserError(f"At step {step:,} its {scoring.name} in {missing[0]} is not a number.")
         summary, languages = scoring.summary(scores), {code: scores[code] for code in scoring.languages}
         self.report(step, {f"score/{name}": value for name, value in summary.items()})
         self.store(
-            score=summary["all"], summary=summary, languages=languages, steps=step, flops=self.flops_a_step * step
+            score=summary["all"],
+            summary=summary,
+            languages=languages,
+            samples={code: samples[code] for code in scoring.languages if code in samples},
+            steps=step,
+            flops=self.flops_a_step * step,
         )
 
     def _falls_behind(self, rung: int) -> bool:
@@ -113,7 +132,7 @@ def _scored_again(last: Checkpoint, quick: QuickMeasures, here: Rank) -> Generat
     """For a trial that was cut off after its last save."""
     yield Validated(last.record.step, last.record.valid)
     if quick:
-        yield Measured(last.record.step, quick(load_model(last.folder, here.device)))
+        yield from measured(quick, load_model(last.folder, here.device), last.record.step)
 
 
 def _run(setting: Setting, trial: Trial, steps: int | None = None, folder: str = "", **train: int) -> Run:
@@ -145,7 +164,7 @@ def _tokens_per_second(setting: Setting, trial: Trial, train: Train) -> float:
     return median
 
 
-def _fine_tuned(task: FinetuneJob, run: Run, here: Rank) -> dict[str, float]:
+def _fine_tuned(task: FinetuneJob, run: Run, here: Rank) -> tuple[dict[str, float], dict[str, Sample]]:
     settings: dict[str, Any] = task.model_dump(exclude_unset=True) | {"storage": run.folder.name, "name": "task"}
     job = load(FinetuneJob, settings | {"model": settings["model"] | {"from": run.folder.name}})
     dataset = load_dataset(job.task)
@@ -155,4 +174,9 @@ def _fine_tuned(task: FinetuneJob, run: Run, here: Rank) -> dict[str, float]:
     if len(outcomes := usable(outcomes_in(job.folder), trials, dataset.task)) < len(trials):
         raise Paused
     table = table_of(list(outcomes.values()), dataset)
-    return {code: own[dataset.metric] or 0.0 for code, own in table.languages.items()}
+    scores = {code: own[dataset.metric] or 0.0 for code, own in table.languages.items()}
+    samples = {
+        code: mean_sample([outcome.samples.get(code) for outcome in outcomes.values() if code in outcome.languages])
+        for code in scores
+    }
+    return scores, samples

@@ -41,9 +41,12 @@ def _resolved(key: str, value: Any, base: Path) -> Any:
     return value if key.endswith((".from", ".baselines")) and is_hub_name(value, base) else absolute(value, base)
 
 
-def _space_with_paths(value: Any, base: Path, is_path: bool = False) -> Any:
+def _space_with_paths(value: Any, base: Path, key: str = "") -> Any:
+    """`key` is the one that the value stands under, with its section if that was written around it."""
     if isinstance(value, dict):
-        return {key: _space_with_paths(own, base, key in (*_PATHS, "path")) for key, own in value.items()}
+        section = f"{key}." if any(path.startswith(f"{key}.") for path in _PATHS) else ""
+        return {inner: _space_with_paths(own, base, f"{section}{inner}") for inner, own in value.items()}
     if isinstance(value, list):
-        return [_space_with_paths(own, base, is_path) for own in value]
-    return absolute(value, base) if is_path and isinstance(value, str) and not is_hub_name(value, base) else value
+        return [_space_with_paths(own, base, key) for own in value]
+    is_path = key in (*_PATHS, "path") and isinstance(value, str)
+    return absolute(value, base) if is_path and not is_hub_name(value, base) else value

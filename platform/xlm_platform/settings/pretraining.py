@@ -53,6 +53,7 @@ class Data(Section):
     max_bytes: Annotated[Annotated[Count, NUMBER] | Annotated[dict[Text, Count], SCHEDULE], KIND] | None = None
     held_out_share: Annotated[Positive, Field(le=0.5)] = 0.05
     held_out_bytes: Annotated[Count, Field(le=1 << 24)] = 1 << 17
+    check_text: bool = True  # Whether work that has begun is refused once its raw text has changed.
 
     def codes_named(self) -> dict[str, list[str]]:
         settings = {key: getattr(self, key) for key in ("languages", "weights", "join_at", "max_bytes")}
@@ -137,6 +138,7 @@ class Train(Section):
     valid_tokens: Count = 8192
     patience: Whole = 0
     watch: Codes = None
+    final_model: Literal["auto", "last", "best"] = "auto"
     checkpoint_every: Count = 1000
     keep_checkpoints: Count = 3
     micro_batch: Count | None = None

@@ -8,13 +8,15 @@ import xxhash
 
 from xlm_models.batch import Batch
 from xlm_models.objectives import make_batch, rarity_weights
-from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.cache import Cache, Range
 from xlm_platform.corpus.manifest import Corpus, read_counts
+from xlm_platform.corpus.token_shards import read_token_ranges
 from xlm_platform.stream.plan import Part, Plan, lanes_of
 from xlm_platform.stream.pools import Pool
 from xlm_platform.stream.shuffle import shuffled_rows
 
 _MASKS = 1  # Sets the masks' random stream apart from others with the same seed and step.
+_TOKENS_AT_ONCE = 1 << 17  # The many small languages are read together, since each call has its cost.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,20 @@ class Draw:
     where: np.ndarray  # [steps, lanes]
     rows: np.ndarray
     passes: np.ndarray
+
+
+def _in_groups(draws: Sequence[Draw], rows: int) -> Iterator[list[Draw]]:
+    """Group neighbouring draws, and close a group once it has that many rows."""
+    group: list[Draw] = []
+    size = 0
+    for draw in draws:
+        group.append(draw)
+        size += len(draw.rows)
+        if size >= rows:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def language_rows(corpus: Corpus, objective: str, sources: Sequence[str], embedded: Sequence[str]) -> np.ndarray | None:
@@ -88,18 +104,30 @@ class Stream:
     def _read(self, part: Part, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens [steps, lanes, length], and for pairs whether each is turned around."""
         vocabulary, draws = self.corpus.vocabulary, list(self.draws(part, step))
-        shape, length, width = draws[0].where.shape, draws[0].pool.length, vocabulary.dtype.itemsize
+        shape, length = draws[0].where.shape, draws[0].pool.length
         rows = np.full(
             (*shape, length if part.track.objective == "tlm" else self.plan.seq_len), vocabulary.ids.bos, np.int32
         )
         swapped = np.zeros(shape, bool)
-        for draw in draws:
-            wanted, order = np.unique(draw.rows, return_inverse=True)
-            ranges = [(path, offset * width, size * width) for path, offset, size in draw.pool.ranges(wanted)]
-            tokens = np.frombuffer(b"".join(self.cache.read_ranges(ranges)), vocabulary.dtype)
-            rows[draw.where, -length:] = tokens.reshape(-1, length)[order]
-            swapped[draw.where] = (draw.rows + draw.passes) % 2  # Half go each way, and the other way in the next pass.
+        for group in _in_groups(draws, _TOKENS_AT_ONCE // length):
+            for draw, tokens in zip(group, self._read_draws(group), strict=True):
+                rows[draw.where, -length:] = tokens
+                # Half of the pairs go each way, and the other way in the next pass.
+                swapped[draw.where] = (draw.rows + draw.passes) % 2
         return rows, swapped
+
+    def _read_draws(self, draws: Sequence[Draw]) -> list[np.ndarray]:
+        """Read the tokens [rows, length] of several draws in one call. A row that is drawn twice is read once."""
+        ranges: list[Range] = []
+        places = []  # Of each draw's rows among all that are read.
+        rows_so_far = 0
+        for draw in draws:
+            distinct, order = np.unique(draw.rows, return_inverse=True)
+            ranges += draw.pool.ranges(distinct)
+            places.append(rows_so_far + order)
+            rows_so_far += len(distinct)
+        tokens = read_token_ranges(self.cache, ranges, self.corpus.vocabulary).reshape(rows_so_far, -1)
+        return [tokens[of_draw] for of_draw in places]
 
     def _lanes(self, step: int) -> slice:
         return lanes_of(self.rank, self.ranks, self.plan.batch_size(step))

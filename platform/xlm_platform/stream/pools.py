@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from xlm_models.objectives import PAIR_OPENERS
+from xlm_platform.corpus.cache import Range
 from xlm_platform.corpus.manifest import Language, Pair
-
-Range = tuple[str, int, int]  # A file, and the offset and size in it, in tokens.
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Pool:
         return -(-int(self.sizes.sum()) // self.length)
 
     def ranges(self, rows: np.ndarray) -> Iterator[Range]:
-        """Of sorted, distinct rows. Neighbours are read together."""
+        """Locate sorted, distinct rows, in tokens. Neighbours are read together."""
         ends = self.sizes.cumsum().tolist()
         stops = (self.offsets + self.sizes).tolist()
         firsts = np.flatnonzero(np.diff(rows, prepend=-2) > 1)

@@ -32,18 +32,18 @@ class Waiting:
 
 
 class Outbox:
-    """It begins with what an earlier command left in `folder`."""
+    """It begins with what an earlier command left in `folder` for the run `earlier_id`, even if that is gone."""
 
-    def __init__(self, server: Server, folder: Location) -> None:
+    def __init__(self, server: Server, folder: Location, earlier_id: str | None) -> None:
         self.server, self.folder, self.files = server, folder, folder.children()
         self.entries: deque[Entry] = deque()
         for file in self.files:
             with suppress(Damaged):
-                if (waiting := file.read_record(Waiting)) and waiting.run_id == server.run_id:
+                if (waiting := file.read_record(Waiting)) and waiting.run_id in (server.run_id, earlier_id):
                     self.entries += waiting.entries
         self.stored = len(self.entries)  # So many of the first ones are on storage.
         self.away, self.closed, self.tries = False, False, 0
-        self.told, self.pruned_for = set[str](), set[int]()
+        self.told: set[str] = set()
         self.changed = threading.Condition()
         self.thread = threading.Thread(target=self._send_all, daemon=True)
         self.thread.start()
@@ -63,7 +63,9 @@ class Outbox:
             self.closed = True
             self.changed.notify_all()
         self.thread.join()
-        if self.entries:
+        if self.stored < len(self.entries):
+            note(f"MLflow is still away, and some of its records are lost, since {self.folder} cannot be written to.")
+        elif self.entries:
             note(f"MLflow is still away. Its records wait in {self.folder}, and the same command sends them.")
 
     def _send_all(self) -> None:
@@ -75,7 +77,6 @@ class Outbox:
                 self._done_with_first()
                 continue
             self._store()
-            self._prune_unsent()
             if closed:
                 return
             with self.changed:
@@ -87,7 +88,8 @@ class Outbox:
         try:
             getattr(self.server, entry.method)(entry.child, *entry.arguments)
         except Exception as error:
-            reason, answers = without_secrets(str(error))[:200], self.server.answers()
+            reason = str(error) if isinstance(error, UserError) else without_secrets(str(error))[:200]
+            answers = self.server.answers()
             self.tries += answers
             if not answers or (may_pass(error) and self.tries < _TRIES):
                 if not self.away:
@@ -99,17 +101,6 @@ class Outbox:
                 note(f"MLflow did not get a record ({entry.method}): {reason}")
         self.away, self.tries = False, 0
         return True
-
-    def _prune_unsent(self) -> None:
-        """The disk must not fill up meanwhile. What MLflow has never heard of cannot have been registered."""
-        with self.changed:
-            waiting = list(self.entries)[1:]
-        unsent = {entry.arguments[1] for entry in waiting if entry.method == "checkpoint"}
-        prunes = [entry.arguments[0] for entry in waiting if entry.method == "prune"]
-        if prunes and unsent - self.pruned_for:
-            with suppress(OSError, UserError):
-                prunes[-1](lambda step: step not in unsent)
-                self.pruned_for = unsent
 
     def _done_with_first(self) -> None:
         self.stored = max(0, self.stored - 1)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from xlm_models.errors import UserError
-from xlm_platform.layout import ARTIFACTS
 from xlm_platform.storage import Location
+from xlm_platform.tracking.store import DamagedDatabase, artifact_location, opening_database
 from xlm_platform.uris import without_secrets
 
 # MLflow reads these when it is imported, which is why this package imports it late.
@@ -22,8 +22,6 @@ QUIET = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}  # Else four minutes a call.
-
-Prune = Callable[[Callable[[int], bool]], list[int]]  # From whether to spare a step, to the steps that are left.
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,14 @@ def warm_up(uri: str) -> None:
     """Imports MLflow and makes its database, which takes seconds. `Server` says what is wrong, if anything is."""
     _set_variables()
     with suppress(Exception):
-        from mlflow import MlflowClient
+        _open_client(uri)
 
-        MlflowClient(uri)
+
+def _open_client(uri: str) -> Any:
+    from mlflow import MlflowClient
+
+    with opening_database(uri):
+        return MlflowClient(uri)
 
 
 def may_pass(error: Exception) -> bool:
@@ -57,11 +60,18 @@ def may_pass(error: Exception) -> bool:
     )
 
 
+def is_refusal(error: Exception) -> bool:
+    """Tell whether a server has answered that it will not, or cannot ever, do what was asked."""
+    from mlflow import MlflowException
+
+    return isinstance(error, MlflowException) and not may_pass(error)
+
+
 class Server:
     """A method's first argument is the key of a child run, or None for the run itself."""
 
     def __init__(self, uri: str, storage: Location, experiment: str, name: str, run_id: str | None) -> None:
-        """A new run needs the server now. One that is reopened can do without it for a while."""
+        """A new run needs the server now, so that a wrong address shows. One that is reopened does without it."""
         _set_variables()
         from mlflow import MlflowException
 
@@ -70,22 +80,22 @@ class Server:
         try:
             if not (run_id and self._exists()):
                 self.run_id = self.client.create_run(self._experiment(storage, experiment), run_name=name).info.run_id
+        except DamagedDatabase:
+            pass  # The outbox says so, and keeps the records.
         except (MlflowException, ImportError) as error:  # A database may lack its driver.
-            if not (run_id and may_pass(error)):
+            if run_id is None:
                 raise UserError(without_secrets(f"Cannot use MLflow at {uri}: {error}\nCheck tracking.uri.")) from None
 
     @functools.cached_property
     def client(self) -> Any:
-        from mlflow import MlflowClient
-
-        return MlflowClient(self.uri)
+        return _open_client(self.uri)
 
     def answers(self) -> bool:
+        """Tell whether the server is there, and has the run."""
         try:
-            self._exists()
+            return self._exists()
         except Exception:
             return False
-        return True
 
     def start(self, child: str | None, name: str) -> None:
         if child and not self._children(f"tags.trial = '{child}'"):
@@ -134,21 +144,18 @@ class Server:
         else:
             self._log_model(f"checkpoint-{step}", step, tags, None)
 
-    def prune(self, _: None, prune: Prune) -> None:
-        from mlflow import MlflowException
+    def registered_steps(self) -> set[int]:
+        versions = self.client.search_model_versions(f"run_id = '{self.run_id}'")
+        ids = {version.model_id or version.source.removeprefix("models:/") for version in versions}
+        if not ids:
+            return set()
+        models = [*self._models("tags.pruned = 'false'"), *self._models("name = 'model'")]
+        return {int(model.tags["step"]) for model in models if model.model_id in ids}
 
-        try:
-            versions = self.client.search_model_versions(f"run_id = '{self.run_id}'")
-        except MlflowException as error:
-            if error.get_http_status_code() != 404:  # A server may have no registry.
-                raise
-            versions = []
-        ids = {one.model_id or one.source.removeprefix("models:/") for one in versions}
-        kept = self._models("tags.pruned = 'false'")
-        registered = [one for one in [*kept, *(self._models("name = 'model'") if ids else ())] if one.model_id in ids]
-        left = prune({int(one.tags["step"]) for one in registered}.__contains__)
-        for model in (one for one in kept if int(one.tags["step"]) not in left):
-            self.client.set_logged_model_tags(model.model_id, {"pruned": "true"})
+    def pruned(self, _: None, steps: list[int]) -> None:
+        for model in self._models("tags.pruned = 'false'"):
+            if int(model.tags["step"]) in steps:
+                self.client.set_logged_model_tags(model.model_id, {"pruned": "true"})
 
     def model(self, _: None, step: int, write: Callable[[Path], None]) -> None:
         if not self._models(f"name = 'model' AND tags.step = '{step}' AND status = 'READY'"):
@@ -195,9 +202,16 @@ class Server:
             return False
 
     def _experiment(self, storage: Location, name: str) -> str:
-        if found := self.client.get_experiment_by_name(name):
-            if found.lifecycle_stage != "active":
-                raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set tracking.experiment.")
-            return found.experiment_id
-        artifacts = None if self.uri.startswith("http") else (storage / ARTIFACTS).name  # A server has its own.
-        return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+        from mlflow import MlflowException
+
+        if not self.client.get_experiment_by_name(name):
+            artifacts = None if self.uri.startswith("http") else artifact_location(storage)  # A server has its own.
+            try:
+                self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another command has just made it.
+                    raise
+        found = self.client.get_experiment_by_name(name)
+        if found.lifecycle_stage != "active":
+            raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set tracking.experiment.")
+        return found.experiment_id

@@ -5,17 +5,21 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from xlm_models.config import VocabularyKind
 from xlm_platform.settings.common import BaseJob
+from xlm_platform.spreadsheet import as_csv
 from xlm_platform.tracking.outbox import Entry, Outbox
 from xlm_platform.tracking.pyfunc import save_pyfunc
-from xlm_platform.tracking.server import Prune, Server
+from xlm_platform.tracking.server import Server
 from xlm_platform.tracking.store import follow_move, tracking_uri
 from xlm_platform.uris import without_secrets
+
+MOST_CHARTED = 128  # Languages and pairs. Each point of a chart takes about 300 bytes in MLflow's database.
+_LONGEST_PARAMETER = 6000
 
 
 def metric_name(code: str) -> str:
@@ -31,13 +35,26 @@ def job_parameters(job: BaseJob) -> dict[str, Any]:
     }
 
 
+def _charted(codes: Sequence[str], wanted: Collection[str]) -> set[str]:
+    """Choose the same languages at every step: the wanted ones, and others at even distances in the order of codes."""
+    first = [code for code in codes if code in wanted][:MOST_CHARTED]
+    others = sorted(set(codes) - set(first))
+    count = min(len(others), MOST_CHARTED - len(first))
+    return {*first, *(others[number * len(others) // count] for number in range(count))}
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")
+
+
 class Tracker:
     """An MLflow run, new or reopened, that is closed with the right status when the `with` block ends."""
 
     def __init__(self, job: BaseJob, run_id: str | None = None) -> None:
         follow_move(uri := tracking_uri(job))
         server = Server(uri, job.root, job.tracking.experiment, job.name, run_id)
-        self.run_id, self._outbox = server.run_id, Outbox(server, job.folder / "outbox")
+        self.run_id = server.run_id
+        self._outbox = Outbox(server, job.folder / "outbox", earlier_id=run_id)
         self._child: str | None = None
         self._post("start", job.name)
 
@@ -69,11 +86,39 @@ class Tracker:
         self._post("end_children", statuses)
 
     def parameters(self, values: Mapping[str, Any]) -> None:
-        self._post("parameters", {key: without_secrets(str(value)) for key, value in values.items()})
+        """MLflow would cut a long value in silence, so that goes into an artifact, which the parameter names."""
+        texts = {key: without_secrets(str(value)) for key, value in values.items()}
+        for key, text in texts.items():
+            if len(text) > _LONGEST_PARAMETER:
+                self._post("text", path := f"parameters/{metric_name(key).replace('.x2e.', '.')}.txt", text)
+                texts[key] = f"{text[:200]}… (all of it is in the artifact {path})"
+        self._post("parameters", texts)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
         exact = {key: repr(float(value)) for key, value in values.items()}  # JSON has no NaN.
         self._post("metrics", step, int(time.time() * 1000), exact)
+
+    def metrics_by_language(
+        self, step: int, table: str, values: Mapping[str, Mapping[str, float]], wanted: Collection[str] = ()
+    ) -> None:
+        """Log each metric in `values` as METRIC/CODE, for the `wanted` languages and others up to MOST_CHARTED.
+
+        With more languages than that, all of them go into the artifact TABLE/step-N.csv.
+        """
+        codes = list(dict.fromkeys(code for by_code in values.values() for code in by_code))
+        charted = _charted(codes, wanted)
+        self.metrics(
+            step,
+            {
+                f"{metric}/{metric_name(code)}": value
+                for metric, by_code in values.items()
+                for code, value in by_code.items()
+                if code in charted
+            },
+        )
+        if len(charted) < len(codes):
+            rows = [[code, *(_rounded(by_code.get(code)) for by_code in values.values())] for code in codes]
+            self._post("text", f"{table}/step-{step:09d}.csv", as_csv([["language", *values], *rows]))
 
     def files(self, name: str, write: Callable[[Path], None]) -> None:
         """What `write` puts into a folder becomes the run's artifacts under `name`."""
@@ -86,9 +131,12 @@ class Tracker:
         """By reference: a logged model whose `uri` tag says where the checkpoint lies."""
         self._post("checkpoint", location, step)
 
-    def prune(self, prune: Prune) -> None:
-        """Has `prune` spare the registered models, and marks the checkpoints that it did not leave."""
-        self._post("prune", prune)
+    def pruned(self, steps: list[int]) -> None:
+        self._post("pruned", steps)
+
+    def registered_steps(self) -> set[int]:
+        """Ask which checkpoints users have registered. This call alone waits for MLflow, and raises if it fails."""
+        return self._outbox.server.registered_steps()
 
     def model(self, step: int, width: int, vocabulary: VocabularyKind, export: Callable[[Path], None]) -> None:
         """The Hugging Face folder that `export` writes, as a pyfunc model."""

@@ -1,23 +1,28 @@
 """Show a run's progress: a live line on a terminal, plain lines elsewhere."""
 
 import statistics
+import threading
 import time
 from collections.abc import Generator, Iterable
 from datetime import timedelta
+from typing import Self
 
 from xlm_platform.console import console, note, progress_bar
 from xlm_platform.stream.plan import Plan
-from xlm_platform.train.events import Event, Measured, Notice, Progress, Validated, mean_of
+from xlm_platform.train.events import Busy, Event, Measured, Notice, Progress, Saved, Validated, mean_of
 
 _SECONDS_BETWEEN_LINES = 5
+SECONDS_BETWEEN_REMINDERS = 10
 
 
 def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
     last_line, all_tokens = -float("inf"), sum(plan.tokens_before(plan.end).values())
     all_rows = _rows_from(plan, 0)
-    with progress_bar() as bar:
+    with progress_bar() as bar, _Reminder() as reminder:
         task = bar.add_task("step", total=plan.end, detail="starting", visible=False)
         for event in events:
+            if not isinstance(event, Saved):  # A save may end in the middle of other work.
+                reminder.doing = event.doing if isinstance(event, Busy) else ""
             match event:
                 case Notice(message):
                     note(message)
@@ -41,6 +46,29 @@ def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
                     means = (f"{name} {statistics.fmean(own.values()):.3f}" for name, own in measures.items())
                     note(f"{event.title}: {', '.join(means)}")
             yield event
+
+
+class _Reminder:
+    """Says now and then what the run is doing, for as long as that is not training."""
+
+    def __init__(self) -> None:
+        self.doing = ""
+        self._ended = threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._remind, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+
+    def _remind(self) -> None:
+        seconds = 0
+        while not self._ended.wait(1):
+            doing = self.doing
+            seconds = seconds + 1 if doing else 0
+            if doing and seconds % SECONDS_BETWEEN_REMINDERS == 0:
+                note(f"{doing} ({seconds} s so far)")
 
 
 def _rows_from(plan: Plan, step: int) -> int:

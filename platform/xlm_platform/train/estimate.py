@@ -1,16 +1,16 @@
 """What a run will train on and what it will cost, before it starts."""
 
+import itertools
 import statistics
 from dataclasses import dataclass
 
-from xlm_models.config import CPU_LOGITS, GPU_LOGITS
+from xlm_platform.train.memory import memory_bytes
 from xlm_platform.train.run import Run
 from xlm_platform.train.stages import source_rows
 
 REFERENCE_GPU_BYTES = 80 * 10**9
 # Up to 4 passes are about as good as new text, and by 16 little is left to gain (Muennighoff et al., 2023).
 TOO_MANY_PASSES = 16
-_PROCESS_BYTES = 4 * 10**8
 
 
 @dataclass(frozen=True)
@@ -123,16 +123,19 @@ def _warnings(passes: dict[str, float], pairs: dict[str, PairPlan], seq_len: int
     return warnings
 
 
-def memory_bytes(run: Run, workers: int, gpu_bytes: int | None) -> int:
-    """What one worker holds at its peak, on a CPU or on a GPU of that size."""
-    config, train, gpu = run.config, run.job.train, gpu_bytes is not None
-    shards = workers if run.is_sharded(workers) else 1
-    rows = train.micro_batch or config.micro_batch(train.seq_len, gpu_bytes, train.activation_checkpointing, shards)
-    rows = min(rows, -(-max(run.plan.batch_sizes) // workers))
-    activations = rows * config.activation_bytes(train.seq_len, gpu=gpu, recompute=train.activation_checkpointing)
-    logits = min(
-        int(rows * train.seq_len * run.plan.highest_target_rate) * config.vocab_size, GPU_LOGITS if gpu else CPU_LOGITS
-    )
-    saving = 0 if gpu else 12 * config.parameters // workers  # A copy of the weights and moments, once over all.
-    validating = (2 if gpu else 4) * config.parameters if shards > 1 else 0  # Each rank then has the whole model.
-    return _PROCESS_BYTES + config.shard_bytes(shards) + saving + max(activations, validating) + 4 * logits
+def early_validations(run: Run) -> frozenset[int]:
+    """Choose steps to validate before the first regular one, if a small corpus may be learned by heart by then.
+
+    They lie at a half of it, a quarter and so on, down to where a typical language has been seen twice.
+    """
+    first = min(run.job.train.valid_every, run.plan.end)
+    if typical_passes(run, first) <= TOO_MANY_PASSES:
+        return frozenset()
+    halves = (first >> times for times in range(1, first.bit_length()))
+    return frozenset(itertools.takewhile(lambda step: typical_passes(run, step) >= 2, halves))
+
+
+def typical_passes(run: Run, step: int) -> float:
+    """Return how often the median language or pair has been trained on by that step."""
+    rows_of_a_pass = source_rows(run.plan, run.corpus)
+    return statistics.median(rows / rows_of_a_pass[name] for name, rows in run.plan.rows_by_source(step).items())

@@ -3,6 +3,8 @@
 import statistics
 from dataclasses import dataclass, field
 
+from xlm_platform.evaluate.sampling import Sample
+
 
 @dataclass(frozen=True)
 class Score:
@@ -12,6 +14,7 @@ class Score:
     accuracy: float
     unigram_loss: float
     targets: int
+    parts: list[float] = field(default_factory=list)  # The loss on each tenth of the targets.
 
 
 Scores = dict[str, dict[str, Score]]  # By objective, the main one first, and then by language or pair.
@@ -29,6 +32,13 @@ def mean_of(scores: dict[str, Score], measure: str = "loss") -> float:
 @dataclass(frozen=True)
 class Notice:
     message: str
+
+
+@dataclass(frozen=True)
+class Busy:
+    """Work between two steps, which is shown if it lasts."""
+
+    doing: str
 
 
 @dataclass(frozen=True)
@@ -63,9 +73,16 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """The text behind the `Measured` that comes next. A search weighs its verdict with it."""
+
+    samples: dict[str, dict[str, Sample]]  # By measure and language.
+
+
+@dataclass(frozen=True)
 class Saved:
     step: int
     checkpoint: str
 
 
-Event = Notice | Progress | Validated | Measured | Saved
+Event = Notice | Busy | Progress | Validated | Sampled | Measured | Saved

@@ -18,10 +18,11 @@ from xlm_platform.signals import StopRequest
 from xlm_platform.storage import patiently
 from xlm_platform.train.checkpoint import Checkpoint
 from xlm_platform.train.events import Event
+from xlm_platform.train.failures import GaveUp, WorkersLost
 from xlm_platform.train.placement import Lookout, placeable
 from xlm_platform.train.resources import Workers, choose_workers
 from xlm_platform.train.run import Run
-from xlm_platform.train.supervisor import Work, WorkersLost, supervised
+from xlm_platform.train.supervisor import Work, supervised
 
 
 class Remaining(NamedTuple):
@@ -61,7 +62,13 @@ def on_ray(
         before, left = left.saved, patiently(remaining)
         failures = (failures if left and left.saved == before else 0) + (lost is not None)
         if left and failures > cluster.restarts:
-            raise RuntimeError(f"Training failed. The same command resumes it. Ray's log is {runtime.log}") from lost
+            raise GaveUp(
+                f"Giving up: the workers were lost {failures} time{'s' * (failures > 1)} with nothing saved between, "
+                f"and cluster.restarts is {cluster.restarts}. Ray said: {lost}\n"
+                f"The same command resumes the run. Ray's log is {runtime.log}"
+            )
+        if left and lost:
+            note(f"The workers were lost. Starting them again, try {failures} of {cluster.restarts}. Ray said: {lost}")
 
 
 def _attempt(
@@ -78,7 +85,6 @@ def _attempt(
         try:
             yield from supervised(work, workers, runtime, should_end)
         except WorkersLost as error:
-            note(f"The workers were lost. Ray said: {error}")
             return error
         return "moving" if lookout.change else "done"
 

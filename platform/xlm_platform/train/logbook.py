@@ -6,12 +6,11 @@ charts that most people want have `train/` and `valid/` to themselves.
 
 import statistics
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from xlm_platform.corpus.summary import Prepared, plot
 from xlm_platform.corpus.temperature import normalised
-from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
+from xlm_platform.tracking.tracker import Tracker, job_parameters
 from xlm_platform.train.events import Event, Measured, Progress, Saved, Scores, Validated, mean_of
 from xlm_platform.train.recipe import initialisation
 from xlm_platform.train.run import Run
@@ -57,24 +56,31 @@ def log_event(tracker: Tracker, run: Run, event: Event) -> None:
             each = {f"train/loss_{name}": loss for name, loss in event.losses.items() if len(run.plan.objectives) > 1}
             tracker.metrics(step, {f"train/{name}": getattr(event, name) for name in names} | each | event.speed)
         case Validated(step, scores):
-            shares = normalised(run.plan.tokens_before(step))
-            tracker.metrics(step, validation_metrics(scores, shares))
+            means, by_language = validation_metrics(scores, normalised(run.plan.tokens_before(step)))
+            tracker.metrics(step, means)
+            tracker.metrics_by_language(step, "validation", by_language, run.job.train.watch or ())
         case Measured(step, measures, before):
-            for name, own in measures.items():
-                title = f"{name}_before" if before else name
-                each = {f"{title}/{metric_name(code)}": value for code, value in own.items()}
-                tracker.metrics(step, each | {f"evaluate/{title}": statistics.fmean(own.values())})
+            titled = {f"{name}_before" if before else name: scores for name, scores in measures.items()}
+            tracker.metrics(
+                step, {f"evaluate/{title}": statistics.fmean(one.values()) for title, one in titled.items()}
+            )
+            tracker.metrics_by_language(step, "before" if before else "measures", titled, run.job.train.watch or ())
         case Saved(step, checkpoint):
             tracker.checkpoint(checkpoint, step)
-            tracker.prune(partial(run.prune, step))
 
 
-def validation_metrics(scores: Scores, shares: dict[str, float]) -> dict[str, float]:
-    """The main objective's measures go by their own names, and the others' have the objective in front."""
-    metrics = {f"valid_token_share/{metric_name(name)}": share for name, share in shares.items()}
-    for index, (objective, own) in enumerate(scores.items()):
+def validation_metrics(
+    scores: Scores, shares: dict[str, float]
+) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    """Return the means, and each metric by language or pair.
+
+    The main objective's measures go by their own names, and the others' have the objective in front.
+    """
+    means = {}
+    by_language = {"valid_token_share": shares}
+    for index, (objective, of_objective) in enumerate(scores.items()):
         for measure in ("loss", "accuracy", "unigram_loss"):
             title = f"{objective}_{measure}" if index else measure
-            metrics[f"valid/{title}"] = mean_of(own, measure)
-            metrics |= {f"valid_{title}/{metric_name(name)}": getattr(score, measure) for name, score in own.items()}
-    return metrics
+            means[f"valid/{title}"] = mean_of(of_objective, measure)
+            by_language[f"valid_{title}"] = {name: getattr(score, measure) for name, score in of_objective.items()}
+    return means, by_language

@@ -15,6 +15,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from torch import distributed
 
 from xlm_models.errors import UserError
+from xlm_platform.train.failures import lasting_failure
 from xlm_platform.train.resources import Workers
 from xlm_platform.train.supervisor import Placed, Work
 
@@ -22,7 +23,7 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=1)  # The other ranks wait while rank 0 ta
 
 
 def run_rank(work: Work, workers: Workers, supervisor: Any) -> None:
-    """`put`s this rank's node, rank 0's events and any rank's UserError to the supervisor."""
+    """`put`s this rank's node, rank 0's events and any rank's lasting failure to the supervisor."""
     rank = get_context().get_world_rank()
     torch.set_num_threads(max(1, int(workers.cpus)))
     try:
@@ -33,8 +34,9 @@ def run_rank(work: Work, workers: Workers, supervisor: Any) -> None:
                 if rank == 0:
                     ray.get(supervisor.put.remote(event))
             interrupted.settle()
-    except UserError as error:
-        ray.get(supervisor.put.remote(error))
+    except Exception as error:
+        if failure := lasting_failure(error):
+            ray.get(supervisor.put.remote(failure))
         raise
 
 
@@ -86,6 +88,10 @@ def _plain_words(gpu: bool) -> Iterator[None]:
         raise UserError(
             f"torch.compile failed: {str(error).strip().splitlines()[0]} Set train.compile=false."
         ) from error
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            raise UserError("The machine is out of memory. Lower train.micro_batch or model.size.") from None
+        raise
 
 
 @contextmanager

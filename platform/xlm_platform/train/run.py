@@ -17,8 +17,9 @@ from xlm_platform.storage import Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
 from xlm_platform.train import recipe
-from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
-from xlm_platform.train.fixed import fixed_settings, refusal, refuse_changes
+from xlm_platform.train.checkpoint import Checkpoint, Checkpoints, Choice
+from xlm_platform.train.fixed import fixed_settings, refuse_changes
+from xlm_platform.train.holds import is_in_use
 from xlm_platform.train.origin import Origin
 from xlm_platform.train.stopping import Watch
 
@@ -46,6 +47,7 @@ class Run:
     plan: Plan
     weights: str | None = None  # What a new run starts from.
     lease: Lease | None = None
+    early_validations: frozenset[int] = frozenset()  # Steps that are validated beside those of train.valid_every.
 
     @classmethod
     def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None, origin: Origin | None = None) -> "Run":
@@ -58,8 +60,6 @@ class Run:
             config = recipe.encoder_config(job, corpus, origin.config)
             plan = plan if origin.seed is None else replace(plan, seed=origin.seed)
             return cls(job, corpus, config, recipe.optimizer_config(job), plan, origin.weights)
-        if stored.corpus_digest != corpus.digest:
-            raise refusal(job, ["data or vocab (the text is not the same, or not its tokens)"])
         # The momentum follows the run's length, so a short trial must not fix it for the long run after it.
         optimizer = recipe.optimizer_config(job) if job.train.steps > stored.plan.end else stored.optimizer
         return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job, corpus))
@@ -85,8 +85,10 @@ class Run:
             self.lease.check()
 
     def prune(self, step: int, spared: Callable[[int], bool] = lambda _: False) -> list[int]:
+        """Remove old checkpoints, but none that another command is using. Return their steps."""
         self.check_lease()
-        return self.checkpoints.prune(step, self.job.train.keep_checkpoints, spared)
+        keep = self.job.train.keep_checkpoints
+        return self.checkpoints.prune(step, keep, lambda one: spared(one) or is_in_use(self.checkpoints.folder(one)))
 
     def stream(self, rank: int = 0, ranks: int = 1) -> Stream:
         return Stream(self.cache, self.corpus, self.plan, rank, ranks, self.config.languages)
@@ -101,7 +103,9 @@ class Run:
         return Watch(self.job.train.patience, self.job.train.watch, math.inf if loss is None else loss, stale)
 
     def is_over(self, newest: Checkpoint | None) -> bool:
-        return newest is not None and (newest.record.step == self.plan.end or self.watch(newest).spent)
+        if newest is None or newest.record.awaits_validation:
+            return False
+        return newest.record.step == self.plan.end or self.watch(newest).spent
 
     def record(self, mlflow_run_id: str) -> RunRecord:
         return RunRecord(
@@ -111,6 +115,9 @@ class Run:
     def store(self, mlflow_run_id: str) -> None:
         self.check_lease()
         (self.folder / PRETRAINING).write_record(self.record(mlflow_run_id))
+        train = self.job.train
+        rule = "best" if train.final_model == "auto" and train.patience else train.final_model
+        self.checkpoints.store_choice(Choice(rule, train.watch))
 
 
 def stored_run(job: Job) -> RunRecord | None:

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 
 from xlm_models.step import Step
 from xlm_platform.storage import patiently
-from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Record
+from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Record
 from xlm_platform.train.events import Saved, Scores
 from xlm_platform.train.run import Run
 from xlm_platform.train.stopping import Watch
@@ -20,55 +20,89 @@ from xlm_platform.train.tensors import on_the_host, tensor_files
 class Saver:
     """Rank 0 writes a whole model. Of a sharded one each rank writes its rows, and rank 0 the record after them."""
 
-    def __init__(self, run: Run, step: Step, watch: Watch, rank: int, thread: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, run: Run, step: Step, watch: Watch, rank: int, thread: ThreadPoolExecutor, resume: Checkpoint | None
+    ) -> None:
         self.run, self.step, self.watch, self.rank, self.thread = run, step, watch, rank, thread
         # The thread has a group of its own, so that its messages never cross those of training.
         self.group = distributed.new_group(timeout=timedelta(hours=1), backend="gloo") if step.share.ranks > 1 else None
-        self.writing: list[Future[Saved]] = []
+        self.vocabulary = run.corpus.vocabulary.read(run.cache) if rank == 0 else {}
+        self.last_step = resume.record.step if resume else 0  # The last that was handed to the thread.
+        self.newest = resume.record if resume else None  # The last that the thread has committed.
+        self.writing: list[Future[Saved | None]] = []
 
     def __call__(self, done: int, scores: Scores, rate: float) -> None:
-        if self.rank != self.step.share.rank:
-            return
-        for earlier in self.writing:  # One copy at a time.
-            earlier.result()
-        run, watch = self.run, self.watch
-        record = Record(
-            step=done,
-            config=run.config,
-            plan=run.plan,
-            corpus_digest=run.corpus.digest,
-            valid=scores,
-            valid_loss=watch.loss(scores),
-            stale=watch.stale,
-            early_stopping=watch.patience > 0,
-            tokens_per_second=rate,
-            files={},
-            shards=self.step.share.ranks,
-        )
-        copies = {MODEL: on_the_host(self.step.weights()), OPTIMIZER: on_the_host(self.step.state_dict())}
-        self.writing.append(self.thread.submit(self._write, record, copies))
+        """Save a step with its scores. If it was saved before it was validated, only its record is written again."""
+        self._save(self._record(done, scores, rate))
+
+    def before_validation(self, done: int, rate: float) -> None:
+        self._save(replace(self._record(done, {}, rate), awaits_validation=True))
+
+    def withdraw_unvalidated(self) -> None:
+        """Remove the checkpoint whose validation showed that it has diverged."""
+        self._wait()
+        if self.rank == 0 and self.newest and self.newest.awaits_validation:
+            self.run.check_lease()
+            self.run.checkpoints.remove([self.newest.step])
 
     def finished(self, wait: bool = False) -> Iterator[Saved]:
         """Raises what stopped a write."""
         while self.writing and (wait or self.writing[0].done()):
-            yield self.writing.pop(0).result()
+            if saved := self.writing.pop(0).result():
+                yield saved
 
-    def _write(self, record: Record, copies: dict[str, dict[str, Tensor]]) -> Saved:
-        run = self.run
+    def _record(self, done: int, scores: Scores, rate: float) -> Record:
+        return Record(
+            step=done,
+            config=self.run.config,
+            plan=self.run.plan,
+            corpus_digest=self.run.corpus.digest,
+            valid=scores,
+            valid_loss=self.watch.loss(scores),
+            stale=self.watch.stale,
+            early_stopping=self.watch.patience > 0,
+            tokens_per_second=rate,
+            files={},
+            shards=self.step.share.ranks,
+        )
 
+    def _save(self, record: Record) -> None:
+        if self.rank != self.step.share.rank:
+            return
+        if record.step == self.last_step:
+            self.writing.append(self.thread.submit(self._write_scores, record))
+            return
+        self._wait()  # One copy at a time.
+        copies = {MODEL: on_the_host(self.step.weights()), OPTIMIZER: on_the_host(self.step.state_dict())}
+        self.writing.append(self.thread.submit(self._write, record, copies))
+        self.last_step = record.step
+
+    def _wait(self) -> None:
+        for earlier in self.writing:
+            earlier.result()
+
+    def _write(self, record: Record, copies: dict[str, dict[str, Tensor]]) -> Saved | None:
         def write_files() -> dict[str, str]:
-            run.check_lease()
-            vocabulary = run.corpus.vocabulary.read(run.cache).items() if self.rank == 0 else ()
+            self.run.check_lease()
             tensors = (tensor_files(prefix, own, self.rank) for prefix, own in copies.items())
-            return run.checkpoints.write_files(record.step, chain(vocabulary, *tensors))
-
-        def commit() -> None:
-            run.check_lease()
-            run.checkpoints.commit(replace(record, files={name: own[name] for own in hashes for name in own}))
+            return self.run.checkpoints.write_files(record.step, chain(self.vocabulary.items(), *tensors))
 
         hashes = [patiently(write_files)] * record.shards
         if self.group:
             distributed.gather_object(hashes[0], hashes if self.rank == 0 else None, group=self.group, group_dst=0)
+        return self._commit(replace(record, files={name: own[name] for own in hashes for name in own}))
+
+    def _write_scores(self, record: Record) -> Saved | None:
+        if not (self.newest and self.newest.step == record.step):
+            return None  # The write of its tensors has failed, and raises that.
+        return self._commit(replace(record, files=self.newest.files, shards=self.newest.shards))
+
+    def _commit(self, record: Record) -> Saved | None:
+        def commit() -> None:
+            self.run.check_lease()
+            self.run.checkpoints.commit(record)
+
         if self.rank == 0:
             patiently(commit)
-        return Saved(record.step, run.checkpoints.folder(record.step).name)
+        self.newest = record
+        return None if record.awaits_validation else Saved(record.step, self.run.checkpoints.folder(record.step).name)

@@ -1,5 +1,6 @@
 """What a launch starts with: its checkpoint, the weights of model.from, or new ones."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,10 +53,12 @@ def new_model(run: Run) -> LanguageModel:
     if kind == "normal":
         return model
     vocabulary, stages = run.corpus.vocabulary, run.plan.phases[0].stages
-    counts = (read_counts(run.cache, vocabulary.size, own.counts_path) for own in run.corpus.languages.values())
-    p = torch.stack(
-        [torch.tensor(unigram_p(own, vocabulary.ids, run.config.causal), dtype=torch.float32) for own in counts]
-    )
+    languages = list(run.corpus.languages.values())
+
+    def p(language: int) -> np.ndarray:
+        counts = read_counts(run.cache, vocabulary.size, languages[language].counts_path)
+        return unigram_p(counts, vocabulary.ids, run.config.causal)
+
     shares = torch.tensor([list(stage.shares.values()) for stage in stages]).mean(0)
     if kind == "unigram":
         start_at_unigram(model, p, shares)

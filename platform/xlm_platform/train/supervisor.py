@@ -14,15 +14,12 @@ import ray
 from xlm_models.errors import UserError
 from xlm_platform.processes import is_alive
 from xlm_platform.runtime import Runtime
+from xlm_platform.train.failures import WorkerBug, WorkersLost
 from xlm_platform.train.resources import Workers
 
 _SECONDS_TO_END = 60
 # From a device, a rank, their number and a function that says when to save and end, to events.
 Work = Callable[[Any, int, int, Callable[[], bool]], Iterator[Any]]
-
-
-class WorkersLost(RuntimeError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ def supervised(
             if (event := ray.get(coming)) is None:
                 break
             coming = supervisor.get.remote()
-            if isinstance(event, UserError):
+            if isinstance(event, UserError | WorkerBug):
                 raise event
             if isinstance(event, Placed):
                 nodes.append(event.node)

@@ -1,6 +1,7 @@
 """Score each objective on the held-out text of each language or pair, beside a unigram model of its training text."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from xlm_models.step import as_tensor, sum_over_ranks
 from xlm_models.unigram import unigram_p
 from xlm_platform.corpus.encode import in_buckets, pair_ends
 from xlm_platform.corpus.manifest import Language, Pair, read_counts, read_tokens
+from xlm_platform.evaluate.sampling import PARTS
 from xlm_platform.stream.batches import Stream, language_rows
 from xlm_platform.stream.plan import Track
 from xlm_platform.train.events import Score, Scores
@@ -66,38 +68,52 @@ class Validation:
     def __init__(self, stream: Stream, most_tokens: int) -> None:
         plan = stream.plan
         self.names = [(objective, name) for objective in plan.objectives for name in plan.sources(Track(objective, 0))]
-        self.unigram, self.targets, self.seq_len = [0.0] * len(self.names), [0] * len(self.names), plan.seq_len
-        shapes: dict[Track, list[tuple[int, Batch[np.ndarray]]]] = {}
+        self.seq_len = plan.seq_len
+        self.unigram = [0.0] * len(self.names)
+        shapes: dict[Track, list[tuple[np.ndarray, Batch[np.ndarray]]]] = defaultdict(list)
         for index, (objective, name) in enumerate(self.names):
-            for batch, unigram in held_out_batches(stream, objective, name, most_tokens):
-                self.unigram[index] += unigram
-                self.targets[index] += int((batch.labels != IGNORED).sum())
-                shapes.setdefault(Track(objective, batch.tokens.shape[1]), []).append((index, batch))
+            batches = list(held_out_batches(stream, objective, name, most_tokens))
+            self.unigram[index] = sum(unigram for _, unigram in batches)
+            for parts, (batch, _) in zip(_parts_of_targets([batch for batch, _ in batches]), batches, strict=True):
+                shapes[Track(objective, batch.tokens.shape[1])].append((index * PARTS + parts, batch))
         own, self.groups = slice(stream.rank, None, stream.ranks), []
-        for indices, batches in (zip(*group, strict=True) for group in shapes.values()):
-            owners = np.repeat(indices, [len(batch.tokens) for batch in batches])
-            joined = {name: np.concatenate([b.arrays()[name] for b in batches]) for name in batches[0].arrays()}
-            self.groups.append((torch.tensor(owners[own]), replace(batches[0], **joined).rows(own).map(as_tensor)))
+        for cells, same_shape in (zip(*group, strict=True) for group in shapes.values()):
+            arrays = {name: np.concatenate([b.arrays()[name] for b in same_shape]) for name in same_shape[0].arrays()}
+            self.groups.append((np.concatenate(cells)[own], replace(same_shape[0], **arrays).rows(own)))
 
     @torch.no_grad()
     def __call__(self, model: Model, micro_batch: int, precision: hardware.Precision) -> Scores:
         """A language or pair with no held-out target has no score."""
         assert isinstance(model, LanguageModel)
         device = model.eval().device
-        sums = torch.zeros(len(self.names), 2, dtype=torch.float64, device=device)
+        sums = torch.zeros(len(self.names) * PARTS, 3, dtype=torch.float64, device=device)  # Loss, hits and targets.
         with torch.compiler.set_stance("force_eager"), hardware.autocast(device, precision):
-            for owners, rows in self.groups:
+            for cells, rows in self.groups:
                 at_once = micro_batch * self.seq_len // rows.tokens.shape[1]
-                for start in range(0, len(owners), at_once):
-                    batch = rows.rows(slice(start, start + at_once)).map(lambda part: part.to(device))
-                    of_target = (
-                        owners[start : start + at_once].to(device).repeat_interleave((batch.labels != IGNORED).sum(1))
-                    )
-                    sums.index_add_(0, of_target, torch.stack([part.double() for part in model.score(batch)], dim=1))
+                for start in range(0, len(cells), at_once):
+                    some = slice(start, start + at_once)
+                    batch = rows.rows(some).map(lambda part: as_tensor(part).to(device))
+                    cell_of_target = as_tensor(cells[some]).to(device)[batch.labels != IGNORED]
+                    losses, hits = model.score(batch)
+                    sums.index_add_(0, cell_of_target, torch.stack([losses, hits, torch.ones_like(losses)], 1).double())
         model.train()
         scores: Scores = {}
-        totals = zip(self.names, sum_over_ranks(sums).tolist(), self.unigram, self.targets, strict=True)
-        for (objective, name), (loss, hits), unigram, n in totals:
-            if n:
-                scores.setdefault(objective, {})[name] = Score(loss / n, hits / n, unigram / n, n)
+        totals = sum_over_ranks(sums).reshape(len(self.names), PARTS, 3).cpu().numpy()
+        for (objective, name), by_part, unigram in zip(self.names, totals, self.unigram, strict=True):
+            loss, hits_in_all, targets = by_part.sum(0).tolist()
+            if targets:
+                parts = (by_part[:, 0] / by_part[:, 2]).tolist() if targets >= PARTS else []
+                score = Score(loss / targets, hits_in_all / targets, unigram / targets, int(targets), parts)
+                scores.setdefault(objective, {})[name] = score
         return scores
+
+
+def _parts_of_targets(batches: Sequence[Batch[np.ndarray]]) -> Iterator[np.ndarray]:
+    """For each batch of one language or pair, say in which tenth of all its targets each label lies."""
+    total = sum(int((batch.labels != IGNORED).sum()) for batch in batches)
+    before = 0
+    for batch in batches:
+        is_target = batch.labels != IGNORED
+        numbers = before + is_target.cumsum().reshape(is_target.shape) - 1
+        yield (numbers * PARTS // max(1, total)).astype(np.int32)
+        before += int(is_target.sum())

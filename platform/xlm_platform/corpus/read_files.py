@@ -1,0 +1,49 @@
+"""Ingest a list of files: each large one by itself, and many small ones in bundles."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xlm_platform.corpus.bundles import Bundle, bundled, files_to_bundle, fingerprint_files
+from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.ingest import Ingested, already_ingested, finished_rounds, ingest
+from xlm_platform.corpus.sources import RawFile
+from xlm_platform.mapping import Map, Work, fill
+
+Results = list[tuple[RawFile | Bundle, Ingested]]
+
+
+@dataclass(frozen=True)
+class Read:
+    results: Results
+    fingerprints: dict[str, str]  # Of every file, by its name.
+
+
+def read_files(files: Sequence[RawFile], cache: Cache, run: Map) -> Read:
+    small = files_to_bundle(files)
+    fingerprints = fingerprint_files(small, cache, run)
+    alone = [file for file in files if file.location.name not in fingerprints]
+    results = ingest_all(alone, cache, run)
+    fingerprints |= {file.location.name: ingested.fingerprint for file, ingested in results}
+
+    def content(file: RawFile) -> tuple[object, ...]:
+        return *sorted(file.languages), file.guess, fingerprints[file.location.name]
+
+    # Files with the same content count once, and a copy could no longer be told apart within a bundle.
+    distinct = {content(file): file for file in small}
+    for file in alone:
+        distinct.pop(content(file), None)
+    return Read(results + ingest_all(bundled(distinct.values(), fingerprints), cache, run), fingerprints)
+
+
+def ingest_all(files: Sequence[RawFile | Bundle], cache: Cache, run: Map) -> Results:
+    known = dict(enumerate(cache.at_once(lambda file: already_ingested(cache, file), files)))
+    rounds: dict[int, list[int]] = defaultdict(list)
+
+    def bytes_read(index: int) -> int:
+        rounds[index] += [one.offset for one in finished_rounds(cache, files[index], len(rounds[index]))]
+        return max(rounds[index], default=0)
+
+    work = Work("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
+    read = fill(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
+    return list(zip(files, read.values(), strict=True))

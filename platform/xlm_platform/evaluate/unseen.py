@@ -1,0 +1,99 @@
+"""Text to score a loss on, without the lines that the models were trained on."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from xlm_models.errors import UserError
+from xlm_platform.console import note, some_of
+from xlm_platform.corpus.cache import Cache
+from xlm_platform.corpus.clean import clean
+from xlm_platform.corpus.codes import chosen
+from xlm_platform.corpus.manifest import Corpus, read_held_out_lines
+from xlm_platform.corpus.shards import SIDES, read_shard
+from xlm_platform.evaluate.texts import SAMPLE_LINES, sample_lines
+from xlm_platform.mapping import Work, tracked
+
+_SPARE = 4  # So many times the lines are drawn, since some will be left out.
+_SEARCHED_WHOLE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class TrainingText:
+    cache: Cache
+    corpus: Corpus
+
+
+@dataclass(frozen=True)
+class Unseen:
+    lines: list[str]  # In the order of their hashes, so that any first part is a fair sample.
+    drawn: int  # Distinct lines of the text.
+    trained_on: int  # Of those.
+
+
+def unseen_texts(
+    path: str, languages: Sequence[str] | None, language: str | None, most: int | None, training: Sequence[TrainingText]
+) -> dict[str, Unseen]:
+    """Sample the text, and leave out what is in any of these corpora and not held out there."""
+    count = max(SAMPLE_LINES, most or 0)
+    held_out = [_held_out_hashes(text) for text in training]
+    # Of a large corpus a sample would hold none of the few lines that are held out, so those are looked for.
+    sampled = sample_lines(path, languages, language, count * _SPARE if training else count, set().union(*held_out))
+    candidates = {hashed for lines in sampled.values() for hashed in (*lines.lowest, *lines.wanted)}
+    seen: set[int] = set()
+    for text, kept_from_training in zip(training, held_out, strict=True):
+        seen |= _stored_among(candidates - kept_from_training, text, sampled.keys())
+
+    texts = {}
+    for code, lines in sampled.items():
+        by_hash = sorted((lines.lowest | lines.wanted).items())
+        unseen = [line for hashed, line in by_hash if hashed not in seen]
+        texts[code] = Unseen(unseen[:count], len(lines.lowest), len(seen.intersection(lines.lowest)))
+    _tell_what_is_left_out(texts, is_all=all(lines.is_all for lines in sampled.values()))
+    if not any(text.lines for text in texts.values()):
+        raise UserError(f"The model was trained on all of {path}. Score it on other text.")
+    return texts
+
+
+def _held_out_hashes(text: TrainingText) -> set[int]:
+    languages = text.corpus.languages.values()
+    lines = [line.encode() for language in languages for line in read_held_out_lines(text.cache, language)]
+    return set(clean(lines)[1].tolist())
+
+
+def _stored_among(candidates: Collection[int], text: TrainingText, codes: Collection[str]) -> set[int]:
+    """Find the hashes that the corpus's text shards hold."""
+    wanted = np.sort(np.fromiter(candidates, np.uint64))
+    paths = _shards_to_search(text.corpus, codes) if len(wanted) else []
+
+    def search() -> Iterator[list[int]]:
+        for path in paths:
+            table = read_shard(text.cache, path)
+            columns = SIDES if SIDES[0] in table.column_names else ["hash"]
+            hashes = np.concatenate([table[column].to_numpy() for column in columns])
+            yield hashes[wanted[wanted.searchsorted(hashes) % len(wanted)] == hashes].tolist()
+
+    found = tracked(search(), paths, Work("Looking for text that was trained on"))
+    return {hashed for in_shard in found for hashed in in_shard}
+
+
+def _shards_to_search(corpus: Corpus, codes: Collection[str]) -> list[str]:
+    """Of a large corpus, only the languages that are scored are searched, if it has them all."""
+    if not corpus.training_text:  # Format 1 does not say which shard is of which language.
+        return corpus.text_paths
+    is_small = sum(source.tally.bytes for source in corpus.sources.values()) <= _SEARCHED_WHOLE_BYTES
+    names = set(corpus.sources)
+    if not is_small and all(chosen([code], corpus.codes) for code in codes):
+        names = set(chosen(codes, corpus.codes))
+        names |= {name for name, pair in corpus.pairs.items() if names.intersection(pair.languages)}
+    return [path for name, paths in corpus.training_text.items() if name in names for path in paths]
+
+
+def _tell_what_is_left_out(texts: dict[str, Unseen], is_all: bool) -> None:
+    if trained_on := sum(text.trained_on for text in texts.values()):
+        drawn = sum(text.drawn for text in texts.values())
+        lines = "distinct lines" if is_all else "lines that were sampled"
+        note(f"Left out, since they are training text: {trained_on:,} of the {drawn:,} {lines}.")
+    if emptied := [code for code, text in texts.items() if not text.lines]:
+        note(f"Not scored, since all their text is training text: {some_of(emptied, 200)}")
