@@ -11,7 +11,7 @@ demo: .venv/demo
 # With the `xlm` extra, for BPE vocabularies.
 xlm: .venv/xlm
 
-test: .venv/dev
+test: .venv/dev .venv/transformers-4
 	$(BIN)/pytest
 
 lint: .venv/dev
@@ -36,6 +36,12 @@ $(BIN)/python:
 	$(INSTALL) cython setuptools wheel
 	$(INSTALL) --no-build-isolation fastbpe
 	touch $@
+
+# The tests load exports in transformers 4 too. It lies in a side folder with the two packages that it needs in older
+# versions than constraints.txt has, and takes torch and the rest from .venv.
+.venv/transformers-4: Makefile | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 
 .venv/xlm .venv/dev: .venv/fastbpe
 

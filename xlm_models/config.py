@@ -31,6 +31,11 @@ SIZES = {
 }
 
 
+def local_layers_between(layers: int, period: int) -> tuple[int, ...]:
+    """Return the layers that are local in ModernBERT's pattern, where layers 0, period, 2 × period… are global."""
+    return tuple(index for index in range(layers) if index % period)
+
+
 @dataclass(frozen=True)
 class OptimizerConfig:
     betas: tuple[float, float] = (0.9, 0.98)

@@ -5,7 +5,8 @@ from typing import Any
 
 from xlm_models.config import EncoderConfig, Layout, Task
 from xlm_models.errors import UserError
-from xlm_models.huggingface.files import read_json
+from xlm_models.huggingface.files import Unsupported, read_json
+from xlm_models.huggingface.modernbert import from_hf_attention, to_hf_attention
 from xlm_models.tokenizers import SpecialIds
 
 CONFIG = "config.json"
@@ -33,7 +34,6 @@ _MODERN_FIXED: dict[str, Any] = {
     "classifier_activation": "gelu",
     "decoder_bias": True,
 } | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], False)
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
 
 def first_position(pad: int) -> int:
@@ -119,6 +119,10 @@ def _to_xlm(config: EncoderConfig, ids: SpecialIds) -> dict[str, Any]:
         "n_langs": max(1, len(config.languages)),
         "lang2id": {code: row for row, code in enumerate(config.languages)},
         "id2lang": dict(enumerate(config.languages)),
+        # Version 4 reads these, and version 5 takes them for other names of bos_token_id and so on.
+        "bos_index": ids.bos,
+        "eos_index": ids.eos,
+        "pad_index": ids.pad,
         "unk_index": ids.unk,
         **dict.fromkeys(["mask_index", "mask_token_id"], ids.mask),
     }
@@ -151,29 +155,19 @@ def _from_roberta(theirs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _to_modern(config: EncoderConfig, ids: SpecialIds) -> dict[str, Any]:
-    thetas = {_GLOBAL: config.rope_theta, _LOCAL: config.local_rope_theta}
     return _MODERN_FIXED | {
         **dict.fromkeys(["attention_dropout", "embedding_dropout", "mlp_dropout"], config.dropout),
+        **to_hf_attention(config),
         "norm_eps": config.norm_eps,
         "max_position_embeddings": config.max_len,
-        "layer_types": [_LOCAL if index in config.local_layers else _GLOBAL for index in range(config.layers)],
-        "local_attention": config.local_window,
-        "rope_parameters": {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in thetas.items()},
         "cls_token_id": ids.bos,
         "sep_token_id": ids.eos,
     }
 
 
 def _from_modern(theirs: dict[str, Any]) -> dict[str, Any]:
-    rope = theirs["rope_parameters"]
-    if scaled := {rope[kind]["rope_type"] for kind in (_GLOBAL, _LOCAL)} - {"default"}:
-        raise UserError(f"This model has RoPE of type {scaled.pop()}, and only the default is supported.")
-    return {
+    return from_hf_attention(theirs) | {
         "max_len": theirs["max_position_embeddings"],
         "dropout": theirs["attention_dropout"],
         "norm_eps": theirs["norm_eps"],
-        "local_layers": tuple(index for index, kind in enumerate(theirs["layer_types"]) if kind == _LOCAL),
-        "local_window": theirs["local_attention"],
-        "rope_theta": rope[_GLOBAL]["rope_theta"],
-        "local_rope_theta": rope[_LOCAL]["rope_theta"],
     }

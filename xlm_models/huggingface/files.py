@@ -7,6 +7,10 @@ from typing import Any
 from xlm_models.errors import UserError
 
 
+class Unsupported(UserError):
+    """The folder is not damaged, but holds a kind of model or tokenizer that only transformers can run."""
+
+
 def write_json(path: Path, content: Any, indent: int | None = None) -> None:
     path.write_text(json.dumps(content, ensure_ascii=False, indent=indent), encoding="utf-8")
 

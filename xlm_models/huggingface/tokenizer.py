@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from xlm_models.config import EncoderConfig
+from xlm_models.config import EncoderConfig, Layout
 from xlm_models.errors import UserError
 from xlm_models.huggingface import unigram
 from xlm_models.huggingface.files import read_json, write_json
@@ -26,7 +26,7 @@ def save_tokenizer(tokenizer: Tokenizer, config: EncoderConfig, folder: Path) ->
         settings = unigram.SETTINGS
     else:
         assert isinstance(tokenizer, bpe.BpeTokenizer)
-        settings = _save_bpe(tokenizer, folder, config.modern)
+        settings = _save_bpe(tokenizer, folder, config.layout)
     # XLM would add the embeddings of token types, which are 0 and 1, from its table of words.
     common = {"model_input_names": ["input_ids", "attention_mask"], "clean_up_tokenization_spaces": False}
     write_json(folder / _CONFIG, settings | common | {"model_max_length": config.max_len}, indent=2)
@@ -39,7 +39,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return unigram.from_hf_tokenizer(read_json(folder / _FAST))
 
 
-def _save_bpe(tokenizer: bpe.BpeTokenizer, folder: Path, modern: bool) -> dict[str, Any]:
+def _save_bpe(tokenizer: bpe.BpeTokenizer, folder: Path, layout: Layout) -> dict[str, Any]:
     carried = tokenizer.words.all_scripts
     ids_file, codes_file = _CARRIED if carried else _PLAIN
     symbols = [*bpe.SPECIALS, *map(bpe.symbol_of, tokenizer.pieces[len(bpe.SPECIALS) :])]
@@ -51,7 +51,8 @@ def _save_bpe(tokenizer: bpe.BpeTokenizer, folder: Path, modern: bool) -> dict[s
         "do_lowercase_and_remove_accent": tokenizer.words.lowercase,
         **dict.fromkeys(["bos_token", "cls_token", "sep_token"], "</s>"),  # transformers would open a row with <s>.
     }
-    if carried or modern:  # Beside ModernBERT, AutoTokenizer heeds the class only if there is an auto_map.
+    # Beside these two layouts, AutoTokenizer of transformers 5 heeds the class only if there is an auto_map.
+    if carried or layout in ("modern", "xlm-r-xl"):
         for path in _CODE:
             shutil.copyfile(path, folder / path.name)
         settings["auto_map"] = {"AutoTokenizer": [f"{_CODE[0].stem}.{settings['tokenizer_class']}", None]}

@@ -1,0 +1,64 @@
+"""ModernBERT's attention settings in a `config.json`, which transformers 4 and 5 read from different keys.
+
+Version 5 lists each layer's kind in `layer_types`, and the thetas of RoPE in `rope_parameters`. Version 4 ignores both
+without a warning. It makes layers 0, n, 2n… global, and has a key for each theta.
+"""
+
+from typing import Any
+
+from xlm_models.config import EncoderConfig, local_layers_between
+from xlm_models.huggingface.files import Unsupported
+
+_LOCAL = "sliding_attention"
+_GLOBAL = "full_attention"
+_PERIOD = "global_attn_every_n_layers"
+_DEFAULT_PERIOD = 3
+# For each kind of layer: version 4's key for its theta, and both versions' default.
+_THETAS = {_GLOBAL: ("global_rope_theta", 160_000.0), _LOCAL: ("local_rope_theta", 10_000.0)}
+# Version 4 divides by the period, so a text in its place stops the loading. Version 5 does not read it.
+_NO_PERIOD = "none: transformers 4 cannot express this model's layer_types, so load it with transformers 5"
+
+
+def global_period(config: EncoderConfig) -> int | None:
+    """Return the n for which just the layers 0, n, 2n… are global, or None if there is no such n."""
+    for period in range(1, config.layers + 1):
+        if local_layers_between(config.layers, period) == config.local_layers:
+            return period
+    return None
+
+
+def to_hf_attention(config: EncoderConfig) -> dict[str, Any]:
+    """Return the keys of both versions."""
+    thetas = {_GLOBAL: config.rope_theta, _LOCAL: config.local_rope_theta}
+    return {
+        "local_attention": config.local_window,
+        "layer_types": [_LOCAL if index in config.local_layers else _GLOBAL for index in range(config.layers)],
+        "rope_parameters": {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in thetas.items()},
+        _PERIOD: global_period(config) or _NO_PERIOD,
+        **{key: thetas[kind] for kind, (key, _) in _THETAS.items()},
+    }
+
+
+def from_hf_attention(theirs: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of our config. Version 5's keys count where there are any, as they do in transformers 5."""
+    if layer_types := theirs.get("layer_types"):
+        local_layers = tuple(index for index, kind in enumerate(layer_types) if kind == _LOCAL)
+    else:
+        local_layers = local_layers_between(theirs["num_hidden_layers"], theirs.get(_PERIOD, _DEFAULT_PERIOD))
+    global_theta = _theta(theirs, _GLOBAL)
+    return {
+        "local_layers": local_layers,
+        "local_window": theirs["local_attention"],
+        "rope_theta": global_theta,
+        "local_rope_theta": _theta(theirs, _LOCAL) or global_theta,  # Version 4 takes null to mean the global one.
+    }
+
+
+def _theta(theirs: dict[str, Any], kind: str) -> float | None:
+    by_kind = theirs.get("rope_parameters") or {}
+    rope = (by_kind.get(kind) or {}) | (theirs.get("rope_scaling") or {})
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type != "default":
+        raise Unsupported(f"This model has RoPE of type {rope_type}, and only the default is supported.")
+    key, default = _THETAS[kind]
+    return rope.get("rope_theta", theirs.get(key, default))
