@@ -3,6 +3,7 @@
 import importlib.util
 import pickle
 import random
+import sys
 import unicodedata
 from collections import Counter
 from dataclasses import replace
@@ -23,7 +24,9 @@ from xlm_models.tokenizers.alphabet import count_characters
 from xlm_models.tokenizers.bpe import parse_codes
 from xlm_models.tokenizers.chunks import LINE_END, Chunks
 from xlm_models.tokenizers.learn_bpe import learn_bpe
+from xlm_models.tokenizers.merges import fastbpe_splitter, python_splitter
 from xlm_models.tokenizers.words import Words
+from xlm_platform.tracking.pyfunc import save_pyfunc
 
 PLAIN = ("en", "ru", "el", "vi", "ka")
 AWKWARD = [
@@ -141,6 +144,32 @@ def test_without_the_extra_the_error_gives_the_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "fastBPE")
     with pytest.raises(UserError, match="pip install --no-build-isolation fastbpe"):
         learned({"x": ["a"]}, 100)
+
+
+def test_the_merges_in_python_are_fastbpes_in_any_order_of_the_codes():
+    rng = random.Random(0)
+    words = ["".join(rng.choices(["a", "b", "é", "@@", "</w>"], [8, 4, 2, 1, 1], k=9)) for _ in range(2000)]
+    pairs = [(left, right) for left, right, _ in learned({"x": [word[:7] for word in words]}, 150).codes]
+    for order in (pairs, rng.sample(pairs, len(pairs))):
+        assert python_splitter(order)(words) == fastbpe_splitter(order)(words)
+
+
+def test_a_logged_model_neither_names_nor_needs_fastbpe(full, real_lines, tmp_path, monkeypatch):
+    import mlflow.pyfunc
+
+    model = exported(full, tmp_path / "hf")
+    save_pyfunc(tmp_path / "hf", model.config.width, "bpe", tmp_path / "logged")
+    requirements = (tmp_path / "logged" / "requirements.txt").read_text().lower()
+    assert "sacremoses" in requirements
+    assert "fastbpe" not in requirements
+
+    monkeypatch.setitem(sys.modules, "fastBPE", None)  # As if it were not installed.
+    monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow adds the logged code to it.
+    lines = [line for own in real_lines.values() for line in own[:200]]
+    assert load_folder(tmp_path / "hf")[1].encode(lines) == full.encode(lines)
+    logged = mlflow.pyfunc.load_model(str(tmp_path / "logged"))
+    vectors = logged.predict(lines[::200], params={"lang": "sw", "truncate": True})
+    assert_close(vectors, Pretrained(model, full).embed(lines[::200], truncate=True, lang="sw"))
 
 
 def test_a_plain_vocabulary_exports_as_xlm_tokenizer(plain, real_lines, tmp_path):

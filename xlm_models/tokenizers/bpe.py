@@ -5,38 +5,40 @@ Codes write `</w>` on a symbol that ends a word. Pieces write `@@` on one that d
 
 import importlib.util
 import json
-import os
 import sys
-import tempfile
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from xlm_models.errors import UserError
 from xlm_models.tokenizers import SpecialIds, Tokenizer
 from xlm_models.tokenizers.chunks import LINE_END, Chunks
+from xlm_models.tokenizers.merges import CONTINUED, WORD_END, splitter
 from xlm_models.tokenizers.words import Words
 
 CODES, VOCAB, WORDS = "codes", "vocab", "words.json"
 SPECIALS = ("<s>", "</s>", "<pad>", "<unk>", *(f"<special{number}>" for number in range(10)))
-WORD_END, CONTINUED = "</w>", "@@"
-PACKAGES = ("fastBPE", "sacremoses", "rjieba", "pythainlp", "tokenizers")
+WORD_PACKAGES = ("sacremoses", "rjieba", "pythainlp")  # All that a trained model needs.
+PACKAGES = ("fastBPE", *WORD_PACKAGES, "tokenizers")  # What learning a vocabulary and encoding a corpus need.
 _MOST_CACHED_CHUNKS, _LINES_AT_ONCE = 1 << 20, 20_000
 
 Code = tuple[str, str, int]
 
 
-def require_packages() -> None:
-    if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
-        pip = f"{sys.executable} -m pip install"
-        raise UserError(
-            f"A BPE vocabulary needs the `xlm` extra, and {missing[0]} is missing. With a C++ compiler at hand, run: "
-            f"{pip} cython setuptools wheel {' '.join(PACKAGES[1:])} && {pip} --no-build-isolation fastbpe"
-        )
+def require_packages(packages: Sequence[str] = PACKAGES) -> None:
+    """Raise, with the command that installs them, if any of these packages is missing."""
+    missing = [name for name in packages if not importlib.util.find_spec(name)]
+    if not missing:
+        return
+    pip = f"{sys.executable} -m pip install"
+    wheels = " ".join(name for name in packages if name != "fastBPE")
+    advice = f"Run: {pip} {wheels}"
+    if "fastBPE" in missing:
+        build = f"{pip} --no-build-isolation fastbpe"
+        advice = f"With a C++ compiler at hand, run: {pip} cython setuptools wheel {wheels} && {build}"
+    raise UserError(f"A BPE vocabulary needs the `xlm` extra, and {missing[0]} is missing. {advice}")
 
 
 def piece_of(symbol: str) -> str:
@@ -84,7 +86,7 @@ class BpeTokenizer(Tokenizer):
 
     def __init__(self, codes: Sequence[Code], pieces: Sequence[tuple[str, int]], words: Mapping[str, bool]) -> None:
         """`words` has the arguments of `Words`."""
-        require_packages()
+        require_packages(WORD_PACKAGES)
         self.codes, self.words = codes, Words(**words)
         self.files = {
             CODES: "".join(f"{left} {right} {count}\n" for left, right, count in codes).encode(),
@@ -95,7 +97,8 @@ class BpeTokenizer(Tokenizer):
         self.size = len(self.pieces)
         self.ids = SpecialIds.xlm(self.size)
         self._id_of = {self.pieces[token]: token for token in reversed(self.ids.words)}
-        self._chunks, self._fastbpe = Chunks(self.words), _fastbpe(self.files[CODES])
+        self._chunks = Chunks(self.words)
+        self._split = splitter([(left, right) for left, right, _ in codes])
         self._chunk_ids: dict[str, bytes] = {}
         self._word_ids: dict[str, bytes] = {}
 
@@ -114,7 +117,7 @@ class BpeTokenizer(Tokenizer):
         chunks, chunk_ids, word_ids = self._chunks.cut(lines), self._chunk_ids, self._word_ids
         new = self._chunks.words_of(set(chunks).difference(chunk_ids))
         words = list(set(" ".join(new.values()).split()).difference(word_ids))
-        for word, pieces in zip(words, self._fastbpe.apply(words), strict=True):
+        for word, pieces in zip(words, self._split(words), strict=True):
             word_ids[word] = array("i", map(self._id_of.get, pieces.split(), repeat(self.ids.unk))).tobytes()
         for chunk, own in new.items():
             chunk_ids[chunk] = b"".join(map(word_ids.__getitem__, own.split()))
@@ -134,18 +137,3 @@ class BpeTokenizer(Tokenizer):
         from sacremoses import MosesDetokenizer
 
         return MosesDetokenizer().detokenize(self.decode(tokens).split(" "), unescape=False)
-
-
-def _fastbpe(codes: bytes) -> Any:
-    """It reads only from a path, and reports that it did on the process's standard error."""
-    import fastBPE
-
-    with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as nowhere:
-        Path(folder, CODES).write_bytes(codes)
-        stderr = os.dup(2)
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            return fastBPE.fastBPE(str(Path(folder, CODES)))
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from xlm_models.tokenizers.alphabet import choose_alphabet
-from xlm_models.tokenizers.bpe import SPECIALS, WORD_END, BpeTokenizer, Code, piece_of, require_packages
+from xlm_models.tokenizers.bpe import SPECIALS, BpeTokenizer, Code, piece_of, require_packages
 from xlm_models.tokenizers.chunks import Chunks
+from xlm_models.tokenizers.merges import WORD_END
 from xlm_models.tokenizers.words import Words
 
 # A language with fewer characters than this that XLMTokenizer mishandles has only strays, such as a quoted name.

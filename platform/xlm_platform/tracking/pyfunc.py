@@ -16,7 +16,7 @@ def save_pyfunc(exported: Path, width: int, vocabulary: VocabularyKind, target: 
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 
-    from xlm_models.tokenizers.bpe import PACKAGES
+    from xlm_models.tokenizers.bpe import WORD_PACKAGES
 
     warnings.filterwarnings("ignore", ".*An input example was not provided")  # The signature is given.
     mlflow.pyfunc.save_model(
@@ -26,7 +26,7 @@ def save_pyfunc(exported: Path, width: int, vocabulary: VocabularyKind, target: 
         code_paths=[str(Path(xlm_models.__file__).parent)],
         pip_requirements=[
             f"{name}=={version(name).partition('+')[0]}"
-            for name in (*_MODEL_REQUIREMENTS, *(PACKAGES if vocabulary == "bpe" else ()))
+            for name in (*_MODEL_REQUIREMENTS, *(WORD_PACKAGES if vocabulary == "bpe" else ()))
         ],
         signature=ModelSignature(
             Schema([ColSpec("string")]),

@@ -86,7 +86,7 @@ def find_vocabulary(name: str) -> Tokenizer:
     pieces = bpe.parse_vocab(read_lines(location / bpe.VOCAB), str(location / bpe.VOCAB))
     if (location / bpe.WORDS).exists():
         return bpe.BpeTokenizer(codes, pieces, json.loads((location / bpe.WORDS).read()))
-    bpe.require_packages()
+    bpe.require_packages(bpe.WORD_PACKAGES)
     letters = Counter("".join(piece for piece, _ in pieces))
     return bpe.BpeTokenizer(codes, pieces, {"all_scripts": needs_all_scripts({"": letters})})
 
