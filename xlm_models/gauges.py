@@ -1,5 +1,6 @@
 """What a device can do and what it does: its peak rate, its memory, and a stopwatch that never waits for it."""
 
+import re
 import resource
 import time
 from typing import Any
@@ -23,12 +24,18 @@ def matmul_rate(device: torch.device, precision: Precision, size: int, tries: in
     return 2 * size**3 / min(seconds)
 
 
-def peak_rate(device: torch.device, precision: Precision) -> float:
-    """What MFU is a share of: the data sheet's rate if we have it, and else a measured one."""
+def peak_rate(device: torch.device, precision: Precision) -> float | None:
+    """Return the FLOP/s that MFU is a share of: a GPU's data sheet if we have it, and else a timed product.
+
+    A CPU has none. Its cores are shared with whatever else runs, above all while Ray starts, so a product that is
+    timed at one moment is no bound on what they do at another.
+    """
     if device.type != "cuda":
-        return matmul_rate(device, "fp32", 768, 4)
-    listed = [rate for name, rate in _DATA_SHEETS.items() if name in torch.cuda.get_device_name(device)]
-    return listed[0] if listed and precision != "fp32" else matmul_rate(device, precision, 4096)
+        return None
+    name = torch.cuda.get_device_name(device)
+    listed = [rate for model, rate in _DATA_SHEETS.items() if re.search(rf"{model}\b", name)]
+    is_whole = "MIG" not in name
+    return listed[0] if listed and is_whole and precision != "fp32" else matmul_rate(device, precision, 4096)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -81,7 +81,9 @@ class Meter:
         shares = {name: self.spent[name] / elapsed for name in ("waiting_for_data", *_OFF_THE_CLOCK)}
         shares["exchanging"] = self.step.exchanging.read() / elapsed
         shares["computing"] = max(0.0, 1 - sum(shares.values()))
-        return {f"time/{name}": share for name, share in shares.items()} | {
-            "device/mfu": self.flops / seconds / self.peak_rate,
-            "device/peak_memory_gib": gauges.peak_memory(self.device) / 2**30,
-        }
+        speed = {f"time/{name}": share for name, share in shares.items()}
+        speed["device/tflops"] = self.flops / seconds / 1e12
+        speed["device/peak_memory_gib"] = gauges.peak_memory(self.device) / 2**30
+        if self.peak_rate:
+            speed["device/mfu"] = self.flops / seconds / self.peak_rate
+        return speed
