@@ -69,6 +69,7 @@ class EncoderConfig:
     objectives: tuple[Objective, ...] = ("mlm",)  # What it is trained on, which decides what it can be asked.
     languages: tuple[str, ...] = ()  # The code of each language embedding. The xlm layout alone.
     task: Task | None = None  # Its head takes the place of the language model's.
+    headless: bool = False  # It was saved with neither head, as a sentence encoder is.
     # The modern layout alone. In a local layer a token sees half of the window to each side.
     local_layers: tuple[int, ...] = ()
     local_window: int = 128
@@ -89,7 +90,20 @@ class EncoderConfig:
         return self.objectives == ("clm",)
 
     def for_task(self, task: Task, dropout: float | None) -> "EncoderConfig":
-        return replace(self, task=task, dropout=self.dropout if dropout is None else dropout)
+        return replace(self, task=task, headless=False, dropout=self.dropout if dropout is None else dropout)
+
+    def require_language_head(self, name: str) -> None:
+        """Raise unless the model, which the message calls `name`, can predict words."""
+        if self.task:
+            raise UserError(
+                f"{name} was fine-tuned for a task, and has no language-model head, so it no longer predicts words. "
+                "Use the model before that."
+            )
+        if self.headless:
+            raise UserError(
+                f"{name} was saved with no language-model head, so it cannot predict words. "
+                "It serves for embed, finetune, retrieval and probe. For this, use a model that has the head."
+            )
 
     def language_row(self, code: str | None) -> int:
         if code not in self.languages:

@@ -1,5 +1,7 @@
 """The encoder with a head for a task: classification, regression or tagging."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -56,6 +58,12 @@ class TaskModel(Model):
         """[B, T, labels]"""
         return self.head(self.encoder(inputs))
 
+    def answers(self, logits: Tensor) -> list[list[Any]]:
+        """Return for each row and position of the logits the label's name, or in regression the number."""
+        if self.task.kind == "regression":
+            return logits[..., 0].tolist()
+        return [[self.task.labels[index] for index in row] for row in logits.argmax(-1).tolist()]
+
     def forward(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
         return task_loss(self.task, self.logits(batch), batch.labels) * scale
 
@@ -77,5 +85,7 @@ def task_loss(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
-def model_class(config: EncoderConfig) -> type[LanguageModel | TaskModel]:
-    return TaskModel if config.task else LanguageModel
+def model_class(config: EncoderConfig) -> type[Model]:
+    if config.task:
+        return TaskModel
+    return Model if config.headless else LanguageModel

@@ -24,9 +24,8 @@ def predict(step: Step, rows: Sequence[Row], pad: int, rank: int = 0, ranks: int
         with hardware.autocast(model.device, step.precision):
             logits = model.logits(batch).float()
         loss += task_loss(task, logits, batch.labels).item()
-        guesses = (logits[..., 0] if task.kind == "regression" else logits.argmax(-1)).tolist()
-        for index, own in zip(group, guesses, strict=True):
-            found[index] = [str(x) if task.kind == "regression" else task.labels[x] for x in own[: rows[index].answers]]
+        for index, answers in zip(group, model.answers(logits), strict=True):
+            found[index] = [str(answer) for answer in answers[: rows[index].answers]]
     model.train()
     shares = [(loss, found)] * ranks
     if ranks > 1:
