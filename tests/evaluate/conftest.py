@@ -1,6 +1,6 @@
 import pytest
-import transformers
 
+from tests.models.helpers import save_bert
 from tests.train.helpers import finished
 
 
@@ -15,12 +15,4 @@ def pretrained(small_job):
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     """A tiny model of a kind that is not ours."""
-    folder, letters = tmp_path_factory.mktemp("bert"), "abcdefghijklmnopqrstuvwxyzM"
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
-    transformers.BertTokenizer({piece: i for i, piece in enumerate(pieces)}, do_lower_case=False).save_pretrained(
-        folder
-    )
-    transformers.set_seed(0)
-    shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
-    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(pieces), **shape)).save_pretrained(folder)
-    return str(folder)
+    return str(save_bert(tmp_path_factory.mktemp("bert")))

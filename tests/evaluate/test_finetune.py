@@ -19,12 +19,14 @@ from xlm_models.huggingface.weights import to_hf_weights
 from xlm_models.step import as_tensor
 from xlm_models.tasks import TaskModel
 from xlm_platform import api
+from xlm_platform.evaluate.metrics import measure
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.task_formats import Example
 from xlm_platform.finetune import worker
-from xlm_platform.finetune.records import outcomes_in, usable
+from xlm_platform.finetune.records import FinetuneRecord, outcomes_in, usable
 from xlm_platform.finetune.results import Outcome, Trial, table_of, trials_of
 from xlm_platform.finetune.rows import batch_of, task_rows
+from xlm_platform.layout import FINETUNING
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
 from xlm_platform.train.events import Progress, Validated
@@ -145,6 +147,30 @@ def test_a_task_is_learned_and_the_stored_model_is_the_one_that_was_scored(pretr
     languages = {"langs": torch.zeros_like(inputs["input_ids"])} if recipe == "xlm" else {}
     guessed = [theirs.config.id2label[index] for index in theirs(**inputs, **languages).logits.argmax(1).tolist()]
     assert sum(map(str.__eq__, guessed, labels)) / 21 == outcome.languages["eng_Latn"]["accuracy"]
+    ours = api.load_model(tmp_path / "run" / "seed0")
+    assert ours.predict(texts, lang="en") == guessed
+    assert ours.predict(texts[0], lang="en") == guessed[0]
+
+
+def test_a_model_is_stored_before_its_test_and_is_not_trained_again_if_that_fails(pretrained, tmp_path, monkeypatch):
+    topic_task(tmp_path / "task")
+    job = job_for(tmp_path, pretrained("xlm-r"), "train.epochs=2")
+    _, [expected], dataset = tuned(load(FinetuneJob, job, ["name=calm"]))
+    (job.folder / FINETUNING).write_record(FinetuneRecord({}, "no-mlflow"))
+
+    def failing_on_the_test_set(examples, *arguments):
+        if examples == dataset.test["eng_Latn"]:
+            raise MemoryError
+        return task_rows(examples, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(worker, "task_rows", failing_on_the_test_set)
+        tuned(job)
+    weights = (api.load_model(name).model.state_dict() for name in (tmp_path / "run", tmp_path / "calm" / "seed0"))
+    assert_close(*weights, atol=0, rtol=0)
+    events, [outcome], _ = tuned(job)
+    assert not losses(events)
+    assert replace(outcome, tokens_per_second=0) == replace(expected, tokens_per_second=0)
 
 
 @pytest.mark.parametrize("kind", ["xlm-r", "foreign"])
@@ -164,9 +190,8 @@ def test_a_stopped_trial_goes_on_to_the_same_result(pretrained, bert, tmp_path, 
     assert seen | losses(last) == losses(events)
     assert replace(outcome, tokens_per_second=0) == replace(expected, tokens_per_second=0)
     assert not (tmp_path / "run" / "seed0" / "unfinished").exists()
-    if kind != "foreign":
-        weights = (api.load_model(tmp_path / name / "seed0").model.state_dict() for name in ("run", "calm"))
-        assert_close(*weights, atol=0, rtol=0)
+    weights = (api.load_model(tmp_path / name / "seed0").model.state_dict() for name in ("run", "calm"))
+    assert_close(*weights, atol=0, rtol=0)
     assert outcomes_in(job.folder) == {"seed0": outcome}
     anew = tuned(load(FinetuneJob, job, ["name=other", "train.lr=1e-3"]))[0]
     assert (min(losses(anew)), "starts anew" in anew[1].message) == (1, True)
@@ -229,3 +254,12 @@ def test_tagging_and_regression_are_learned(pretrained, tmp_path, kind):
     _, [outcome], dataset = tuned(job_for(tmp_path, pretrained("modern")))
     assert dataset.metric == ("pearson" if kind == "regression" else "entity_f1")
     assert outcome.languages["en"][dataset.metric] > 0.8
+
+    model, examples = api.load_model(tmp_path / "run" / "seed0"), dataset.test["en"]
+    answers = model.predict([example.texts for example in examples])
+    assert model.predict([" ".join(example.texts) for example in examples]) == answers
+    if kind == "regression":
+        assert all(isinstance(answer, float) for answer in answers)
+        answers = [[str(answer)] for answer in answers]
+    scores = measure(dataset.task, [example.labels for example in examples], answers)
+    assert scores == pytest.approx(outcome.languages["en"], abs=1e-5)

@@ -54,6 +54,18 @@ def as_transformers(model, ids=XLM_R_IDS):
     return theirs
 
 
+def save_bert(folder):
+    """Save a tiny model of a kind that is not ours, with its language-model head."""
+    letters = "abcdefghijklmnopqrstuvwxyzM"
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    transformers.BertTokenizer(ids, do_lower_case=False).save_pretrained(folder)
+    transformers.set_seed(0)
+    shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(pieces), **shape)).save_pretrained(folder)
+    return folder
+
+
 def transformers_loss(theirs, batch):
     labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
     return theirs(input_ids=batch.tokens, labels=labels).loss

@@ -16,13 +16,15 @@ import torch
 from torch.testing import assert_close
 
 from tests.models import in_transformers_4
-from tests.models.helpers import random_model, small_config
+from tests.models.helpers import random_model, save_bert, small_config
 from tests.models.test_bpe import learned
 from xlm_models.batch import Inputs
 from xlm_models.config import Task
 from xlm_models.huggingface.config import from_hf_config
-from xlm_models.huggingface.folder import load_folder, save_folder
+from xlm_models.huggingface.folder import load_folder
 from xlm_models.tasks import TaskModel
+from xlm_platform import api
+from xlm_platform.train.pretrained import write_export
 
 VERSION_4 = Path(os.environ.get("XLM_TRANSFORMERS_4") or Path(sys.prefix, "transformers-4"))
 pytestmark = pytest.mark.skipif(not VERSION_4.is_dir(), reason="`make test` installs transformers 4")
@@ -58,7 +60,7 @@ def texts(real_lines):
 
 
 @pytest.fixture(scope="module")
-def models(tokenizer, real_lines):
+def models(tokenizer, real_lines, tmp_path_factory):
     """Each model with its tokenizer, by name."""
     vocabularies = {
         "unigram": tokenizer,
@@ -75,6 +77,9 @@ def models(tokenizer, real_lines):
             made[f"{layout}.{kind}"] = model_of(config, vocabulary), vocabulary
         for kind, task in TASKS.items():
             made[f"{layout}.{kind}"] = TaskModel.on(model_of(config, tokenizer), task, 0).eval(), tokenizer
+    bert = api.load_model(save_bert(tmp_path_factory.mktemp("bert")))
+    for kind, task in TASKS.items():
+        made[f"bert.{kind}"] = bert.model.for_task(task, 0).eval(), bert.tokenizer
     return made
 
 
@@ -83,7 +88,7 @@ def root(models, texts, tmp_path_factory):
     """The exports, once transformers 4 has read them all."""
     root = tmp_path_factory.mktemp("versions")
     for name, (model, vocabulary) in models.items():
-        save_folder(model, vocabulary, root / "exports" / name, "en" if model.config.languages else None)
+        write_export(model, vocabulary, None, root / "exports" / name)
     (root / "texts.json").write_text(json.dumps(texts))
     variables = {"PYTHONPATH": str(VERSION_4), "HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(root / "modules")}
     command = [sys.executable, in_transformers_4.__file__, root]
@@ -108,7 +113,7 @@ def assert_our_logits(model, outputs):
         assert_close(logits[real], outputs["logits"][real], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *(f"bert.{kind}" for kind in TASKS)])
 def test_both_versions_read_an_export_as_the_model_that_was_exported(models, root, texts, in_version_4, name):
     model, vocabulary = models[name]
     old = in_version_4[name]

@@ -1,22 +1,31 @@
 """Our config as a transformers `config.json`, in both directions."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xlm_models.config import EncoderConfig, Layout, Task
-from xlm_models.errors import UserError
-from xlm_models.huggingface.files import Unsupported, read_json
+from xlm_models.huggingface.files import CONFIG, Unsupported, read_json, weight_names
 from xlm_models.huggingface.modernbert import from_hf_attention, to_hf_attention
 from xlm_models.tokenizers import SpecialIds
 
-CONFIG = "config.json"
 XLM_R_IDS = SpecialIds.xlm_r(250_002)
 
-_CLASSES: dict[Layout, tuple[str, str]] = {
-    "xlm": ("xlm", "XLMWithLMHeadModel"),
-    "xlm-r": ("xlm-roberta", "XLMRobertaForMaskedLM"),
-    "xlm-r-xl": ("xlm-roberta-xl", "XLMRobertaXLForMaskedLM"),
-    "modern": ("modernbert", "ModernBertForMaskedLM"),
+
+class _Family(NamedTuple):
+    """How transformers knows a layout."""
+
+    model_type: str
+    stem: str  # Of its classes' names.
+    language_model: str  # The end of the name of the class that has the language-model head.
+    head_weight: str  # A weight that only that class has.
+
+
+_FAMILIES: dict[Layout, _Family] = {
+    "xlm": _Family("xlm", "XLM", "WithLMHeadModel", "pred_layer.proj.bias"),
+    "xlm-r": _Family("xlm-roberta", "XLMRoberta", "ForMaskedLM", "lm_head.dense.weight"),
+    "xlm-r-xl": _Family("xlm-roberta-xl", "XLMRobertaXL", "ForMaskedLM", "lm_head.dense.weight"),
+    "modern": _Family("modernbert", "ModernBert", "ForMaskedLM", "decoder.bias"),
 }
 _SHAPE = {
     "vocab_size": "vocab_size",
@@ -42,11 +51,10 @@ def first_position(pad: int) -> int:
 
 
 def to_hf_config(config: EncoderConfig, ids: SpecialIds = XLM_R_IDS) -> dict[str, Any]:
-    model_type, architecture = _CLASSES[config.layout]
     shape = _XLM_SHAPE if config.layout == "xlm" else _SHAPE
     common = {theirs: getattr(config, ours) for ours, theirs in shape.items()} | {
-        "model_type": model_type,
-        "architectures": [architecture],
+        "model_type": _FAMILIES[config.layout].model_type,
+        "architectures": [_architecture(config)],
         "tie_word_embeddings": True,
         "bos_token_id": ids.bos,
         "pad_token_id": ids.pad,
@@ -54,44 +62,64 @@ def to_hf_config(config: EncoderConfig, ids: SpecialIds = XLM_R_IDS) -> dict[str
         "pretraining_objectives": list(config.objectives),  # Ours. transformers keeps it and does not read it.
     }
     return (
-        common
-        | {"xlm": _to_xlm, "modern": _to_modern}.get(config.layout, _to_roberta)(config, ids)
-        | _to_task(config, architecture)
+        common | {"xlm": _to_xlm, "modern": _to_modern}.get(config.layout, _to_roberta)(config, ids) | _to_task(config)
     )
 
 
-def _to_task(config: EncoderConfig, architecture: str) -> dict[str, Any]:
-    if not (task := config.task):
+def _architecture(config: EncoderConfig) -> str:
+    family = _FAMILIES[config.layout]
+    if config.task:
+        return f"{family.stem}For{'Token' if config.task.kind == 'tagging' else 'Sequence'}Classification"
+    return family.stem + ("Model" if config.headless else family.language_model)
+
+
+def _to_task(config: EncoderConfig) -> dict[str, Any]:
+    if not config.task:
         return {}
-    family = architecture.removesuffix("ForMaskedLM").removesuffix("WithLMHeadModel")
+    return label_settings(config.task) | dict.fromkeys(["classifier_dropout", "summary_first_dropout"], config.dropout)
+
+
+def label_settings(task: Task) -> dict[str, Any]:
+    """Return the keys that describe a task's labels, which are the same for every type of model."""
     return {
-        "architectures": [f"{family}For{'Token' if task.kind == 'tagging' else 'Sequence'}Classification"],
         "id2label": dict(enumerate(task.labels)),
         "label2id": {label: index for index, label in enumerate(task.labels)},
         "problem_type": "regression" if task.kind == "regression" else None,
-        **dict.fromkeys(["classifier_dropout", "summary_first_dropout"], config.dropout),
     }
 
 
-def _from_task(theirs: dict[str, Any]) -> Task | None:
+def from_hf_task(theirs: dict[str, Any]) -> Task | None:
+    """Return the task of any type of model. One that gives several answers for a text has none that we know."""
     [architecture, *_] = theirs.get("architectures") or [""]
-    if not architecture.endswith("Classification"):
-        return None
-    if theirs.get("classifier_pooling", "cls") != "cls":
-        raise UserError("This model classifies by the mean of its states, and only the first token's is supported.")
     names = theirs.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
     labels = tuple(names[index] for index in sorted(names, key=int))
-    return Task("tagging" if "ForToken" in architecture else "classification" if labels[1:] else "regression", labels)
+    if architecture.endswith("ForTokenClassification"):
+        return Task("tagging", labels)
+    if not architecture.endswith("ForSequenceClassification"):
+        return None
+    if len(labels) == 1:
+        return Task("regression", labels)
+    has_one_answer = theirs.get("problem_type") in (None, "single_label_classification")
+    return Task("classification", labels) if has_one_answer else None
 
 
 def read_config(folder: Path) -> EncoderConfig:
-    return from_hf_config(read_json(folder / CONFIG))
+    """The weights tell whether there is a language-model head. Until they are fetched, the class's name does."""
+    theirs = read_json(folder / CONFIG)
+    config = from_hf_config(theirs)
+    if config.task:
+        return config
+    family = _FAMILIES[config.layout]
+    if (names := weight_names(folder)) is not None:
+        return replace(config, headless=family.head_weight not in names)
+    [architecture, *_] = theirs.get("architectures") or [family.language_model]
+    return replace(config, headless=not architecture.endswith(family.language_model))
 
 
 def from_hf_config(theirs: dict[str, Any]) -> EncoderConfig:
-    layouts = {model_type: layout for layout, (model_type, _) in _CLASSES.items()}
+    layouts = {family.model_type: layout for layout, family in _FAMILIES.items()}
     if theirs.get("model_type") not in layouts:
-        raise UserError(f"This model's type is {theirs.get('model_type')}. Use one of: {', '.join(layouts)}.")
+        raise Unsupported(f"This model's type is {theirs.get('model_type')}. Use one of: {', '.join(layouts)}.")
     layout = layouts[theirs["model_type"]]
     fixed, shape, convert = {
         "xlm": (_XLM_FIXED, _XLM_SHAPE, _from_xlm),
@@ -99,13 +127,16 @@ def from_hf_config(theirs: dict[str, Any]) -> EncoderConfig:
     }.get(layout, (_ROBERTA_FIXED, _SHAPE, _from_roberta))
     for key, value in (fixed | {"tie_word_embeddings": True}).items():
         if theirs.get(key, value) != value:
-            raise UserError(f"This model has {key}={theirs[key]!r}, and only {value!r} is supported.")
+            raise Unsupported(f"This model has {key}={theirs[key]!r}, and only {value!r} is supported.")
     objectives = tuple(theirs.get("pretraining_objectives", ["clm" if theirs.get("causal") else "mlm"]))
     try:
         settings = {ours: theirs[name] for ours, name in shape.items()} | convert(theirs)
     except KeyError as error:
-        raise UserError(f"This model's config.json lacks {error}. Save it again with transformers 5.") from None
-    return EncoderConfig(**settings, layout=layout, objectives=objectives, task=_from_task(theirs))
+        raise Unsupported(f"This model's config.json lacks {error}. Save it again with transformers.") from None
+    task = from_hf_task(theirs)
+    if task and theirs.get("classifier_pooling", "cls") != "cls":
+        raise Unsupported("This model classifies by the mean of its states, and only the first token's is supported.")
+    return EncoderConfig(**settings, layout=layout, objectives=objectives, task=task)
 
 
 def _to_xlm(config: EncoderConfig, ids: SpecialIds) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from xlm_models.errors import UserError
+from xlm_models.huggingface.files import Unsupported
 from xlm_models.tokenizers import MASK
 from xlm_models.tokenizers.unigram import LEADING_SPECIALS, NFKC_FIRST, UnigramTokenizer
 
@@ -68,9 +68,9 @@ def from_hf_tokenizer(theirs: dict[str, Any]) -> UnigramTokenizer:
     vocab = theirs["model"]["vocab"]
     unigram = isinstance(vocab, list) and not theirs["model"].get("byte_fallback")
     if not unigram or tuple(piece for piece, _ in vocab[:4]) != LEADING_SPECIALS or MASK not in dict(vocab):
-        raise UserError("This model's tokenizer is not a unigram vocabulary with XLM-R's special tokens.")
+        raise Unsupported("This model's tokenizer is not a unigram vocabulary with XLM-R's special tokens.")
     if added := [token["content"] for token in theirs["added_tokens"] if token["id"] >= len(vocab)]:
-        raise UserError(f"This model's tokenizer has added tokens, such as {added[0]}, which are not supported.")
+        raise Unsupported(f"This model's tokenizer has added tokens, such as {added[0]}, which are not supported.")
 
     proto = ModelProto()
     proto.pieces.add(piece=UNK, type=ModelProto.SentencePiece.UNKNOWN)
@@ -87,5 +87,5 @@ def from_hf_tokenizer(theirs: dict[str, Any]) -> UnigramTokenizer:
         elif part["type"] == "NFKC":
             proto.normalizer_spec.name = NFKC_FIRST
         elif part["type"] != "Strip" and part.get("pattern") != {"Regex": " {2,}"}:  # SentencePiece does these itself.
-            raise UserError(f"This model's tokenizer has a {part['type']} normaliser, which is not supported.")
+            raise Unsupported(f"This model's tokenizer has a {part['type']} normaliser, which is not supported.")
     return UnigramTokenizer(proto.SerializeToString())

@@ -14,6 +14,7 @@ from xlm_models.tokenizers import SpecialIds
 _POSITIONS, _LANGUAGES = "encoder.embeddings.positions", "encoder.embeddings.languages"
 _TOKEN_TYPES = "roberta.embeddings.token_type_embeddings.weight"
 _WITH_TOKEN_TYPES = ("xlm-r", "xlm-r-xl")
+_ENCODER_PREFIXES = {"xlm": "transformer.", "xlm-r": "roberta.", "xlm-r-xl": "roberta.", "modern": "model."}
 
 # Replacements that turn one of our names into theirs, applied in order. {} stands for query, key and value.
 _ROBERTA = [
@@ -103,8 +104,11 @@ def from_hf_weights(config: EncoderConfig, theirs: dict[str, Tensor]) -> dict[st
         wanted = {name: _their_names(name, config) for name in model_class(config)(config).state_dict()}
     if "pred_layer.proj.weight" in theirs:  # Of two tied weights, safetensors keeps either.
         theirs = {"transformer.embeddings.weight": theirs["pred_layer.proj.weight"]} | theirs
+    prefix = _ENCODER_PREFIXES[config.layout]
+    if not any(name.startswith(prefix) for name in theirs):  # An encoder that was saved by itself has no prefix.
+        theirs = {prefix + name: tensor for name, tensor in theirs.items()}
     if missing := [name for names in wanted.values() for name in names if name not in theirs]:
-        raise UserError(f"This model lacks {missing[0]}. Use one that was saved with its language-model head.")
+        raise UserError(f"This model lacks {missing[0]}. Copy or save it again.")
     ours = {
         name: (torch.cat([theirs[part] for part in names]) if len(names) > 1 else theirs[names[0]]).float()
         for name, names in wanted.items()

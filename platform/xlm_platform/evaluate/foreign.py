@@ -1,124 +1,128 @@
-"""Any transformers encoder, dressed as one of ours, so that it can be scored and fine-tuned as a baseline."""
+"""Any transformers encoder, with the interface of our models, so that it can be scored and fine-tuned."""
 
-import functools
-import unicodedata
-from collections.abc import Sequence
+import json
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from xlm_models.batch import IGNORED, Batch, Inputs
 from xlm_models.config import EncoderConfig, Task
 from xlm_models.encoder import select
-from xlm_models.errors import UserError
 from xlm_models.heads import Model
-from xlm_models.inference import Pretrained
-from xlm_models.tasks import TaskModel, new_head
-from xlm_models.tokenizers import SpecialIds, Tokenizer
+from xlm_models.huggingface.config import label_settings
+from xlm_models.huggingface.files import CONFIG
+from xlm_models.tasks import TaskModel
+from xlm_platform.evaluate.foreign_tokenizer import ForeignTokenizer
+
+# Keys of a parent's config.json that are about its own task or its own weights.
+_NOT_INHERITED = ("num_labels", "_num_labels", "finetuning_task", "torch_dtype", "dtype", "_name_or_path")
 
 
-class ForeignTokenizer(Tokenizer):
-    def __init__(self, theirs: Any) -> None:
-        self.theirs, self.size = theirs, len(theirs)
-        bos, eos = theirs("")["input_ids"]
-        self.ids = SpecialIds(
-            bos, theirs.pad_token_id, eos, theirs.unk_token_id, theirs.mask_token_id, range(self.size)
-        )
-        self.pair_separators = theirs.num_special_tokens_to_add(pair=True) - 2
+class ForeignEncoder:
+    """It is no module, so that the model lists each weight once."""
 
-    def encode_stream(self, lines: Sequence[str], threads: int = 1) -> np.ndarray:
-        rows = self.theirs(list(lines), add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        return np.array([token for row in rows for token in (*row, self.ids.eos)])
+    def __init__(self, theirs: Any, tokenizer: ForeignTokenizer) -> None:
+        self.theirs = theirs
+        self.ids = tokenizer.ids
+        self.two_types = tokenizer.marks_second_text and getattr(theirs.config, "type_vocab_size", 0) > 1
 
-    def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
-        """After another word if it opens one, since byte-level vocabularies put the space into the piece."""
-        if not (text := text.strip()):
-            return []
-        if opens_word:
-            return self.encode_stream([f"a {text}"])[len(self.encode_stream(["a"])) - 1 : -1].tolist()
-        tokens = self.encode_stream([text])[:-1].tolist()
-        if not tokens or unicodedata.east_asian_width(text[0]) == "W":
-            return tokens
-        inside = self.theirs.convert_tokens_to_ids(f"##{self.piece(tokens[0])}")
-        return tokens if inside in (None, self.ids.unk) else [inside, *tokens[1:]]
+    def __call__(self, inputs: Inputs[Tensor], layers: int | None = None) -> Tensor:
+        output = self.theirs(**self.arguments(inputs), output_hidden_states=layers is not None)
+        return select(output.last_hidden_state if layers is None else output.hidden_states[layers], inputs.positions)
 
-    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
-        return list(map(functools.cache(self.encode_part), words))
-
-    def piece(self, token: int) -> str:
-        return self.theirs.convert_ids_to_tokens(token)
-
-    def spelling(self, token: int) -> str:
-        return self.decode([token]).removeprefix("##").strip()
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.theirs.decode(tokens)
-
-
-class ForeignEncoder(nn.Module):
-    def __init__(self, theirs: Any, ids: SpecialIds) -> None:
-        super().__init__()
-        self.theirs, self.ids, self.two_types = theirs, ids, getattr(theirs.config, "type_vocab_size", 0) > 1
-
-    def forward(self, inputs: Inputs[Tensor], layers: int | None = None) -> Tensor:
+    def arguments(self, inputs: Inputs[Tensor]) -> dict[str, Tensor]:
+        """Return what transformers' tokenizer would give the model for these texts or pairs."""
         arguments = {"input_ids": inputs.tokens, "attention_mask": (inputs.tokens != self.ids.pad).long()}
         if self.two_types:
             ends = inputs.tokens == self.ids.eos
             arguments["token_type_ids"] = (ends.cumsum(1) - ends.long()).clamp_max(1)
-        output = self.theirs(**arguments, output_hidden_states=layers is not None)
-        return select(output.last_hidden_state if layers is None else output.hidden_states[layers], inputs.positions)
+        return arguments
 
 
 class ForeignModel(Model):
-    def __init__(self, theirs: Any, config: EncoderConfig, ids: SpecialIds) -> None:
+    """An encoder with no head that we use. `settings` is its config.json, and `config` holds only its shape."""
+
+    def __init__(
+        self, theirs: Any, settings: dict[str, Any], config: EncoderConfig, tokenizer: ForeignTokenizer
+    ) -> None:
         nn.Module.__init__(self)
-        self.config, self.theirs = config, theirs
-        self.encoder = ForeignEncoder(theirs.base_model, ids)  # type: ignore[assignment]
+        self.theirs = theirs
+        self.settings = settings
+        self.config = config
+        self.tokenizer = tokenizer
+        self.encoder = ForeignEncoder(theirs.base_model, tokenizer)  # type: ignore[assignment]
 
-    def score(self, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
-        def only_targets(_: nn.Module, __: Any, output: Any) -> None:
-            output["last_hidden_state"] = select(output[0], batch.positions)
-
-        with self.theirs.base_model.register_forward_hook(only_targets):
-            logits = self.theirs(input_ids=batch.tokens, attention_mask=batch.real).logits[batch.labels != IGNORED]
-        labels = batch.labels[batch.labels != IGNORED]
-        return nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
-
-    def for_task(self, task: Task, seed: int, dropout: float | None = None) -> TaskModel:
-        """With a linear layer on the first token's state, or on each word's."""
-        config = self.config.for_task(task, dropout)
-        for module in self.encoder.modules() if dropout is not None else ():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = config.dropout
-        with torch.device("meta"):
-            model = TaskModel(config)
-        model.encoder, model.head = self.encoder, new_head(config, task, seed)
+    def for_task(self, task: Task, seed: int, dropout: float | None = None) -> "ForeignTaskModel":
+        """Put a new head on this encoder: that of transformers' class for the task, so that the export is one."""
+        inherited = {key: value for key, value in self.settings.items() if key not in _NOT_INHERITED}
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = ForeignTaskModel.untrained(inherited | label_settings(task), self.config, self.tokenizer, task)
+        # BERT's pooler is a part of the head, and so it starts anew.
+        weights = self.theirs.base_model.state_dict()
+        encoder = {name: tensor for name, tensor in weights.items() if not is_pooler(name)}
+        missing, _ = model.theirs.base_model.load_state_dict(encoder, strict=False)
+        assert all(map(is_pooler, missing)), missing
+        if dropout is not None:
+            model.config = replace(model.config, dropout=dropout)
+            for module in model.modules():
+                if isinstance(module, nn.Dropout):
+                    module.p = dropout
         return model
 
 
-def load_foreign(name: str) -> Pretrained:
-    try:
-        import transformers
-    except ImportError:
-        raise UserError(
-            f"{name} is not in one of our layouts, so it needs transformers: pip install transformers"
-        ) from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        tokenizer = ForeignTokenizer(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
-        theirs = transformers.AutoModelForMaskedLM.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"transformers cannot load {name} as an encoder: {str(error).strip().splitlines()[0]}"
-        ) from None
-    shape, width = theirs.config, theirs.config.hidden_size
-    max_len = min(shape.max_position_embeddings, tokenizer.theirs.model_max_length)
-    config = EncoderConfig(
-        tokenizer.size, shape.num_hidden_layers, width, shape.num_attention_heads, 4 * width, max_len
-    )
-    return Pretrained(ForeignModel(theirs, config, tokenizer.ids), tokenizer)
+class ForeignLanguageModel(ForeignModel):
+    def logits(self, inputs: Inputs[Tensor]) -> Tensor:
+        """Return [B, T, V] at the inputs' positions. The head runs on those alone."""
+
+        def only_targets(_: nn.Module, __: Any, output: Any) -> None:
+            output["last_hidden_state"] = select(output[0], inputs.positions)
+
+        with self.theirs.base_model.register_forward_hook(only_targets):
+            return self.theirs(input_ids=inputs.tokens, attention_mask=inputs.real).logits
+
+    def score(self, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
+        targets = batch.labels != IGNORED
+        logits = self.logits(batch)[targets]
+        labels = batch.labels[targets]
+        return F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
+
+
+class ForeignTaskModel(ForeignModel, TaskModel):
+    def __init__(
+        self, theirs: Any, settings: dict[str, Any], config: EncoderConfig, tokenizer: ForeignTokenizer
+    ) -> None:
+        super().__init__(theirs, settings | {"architectures": [type(theirs).__name__]}, config, tokenizer)
+        assert config.task is not None
+        self.task = config.task
+
+    @classmethod
+    def untrained(
+        cls, settings: dict[str, Any], shape: EncoderConfig, tokenizer: ForeignTokenizer, task: Task
+    ) -> "ForeignTaskModel":
+        from transformers import AutoConfig
+
+        theirs = task_class(task).from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
+        return cls(theirs, settings, shape.for_task(task, None), tokenizer)
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """All that is needed beside the weights to make this model again, as the files of a transformers folder."""
+        return self.tokenizer.files | {CONFIG: json.dumps(self.settings, indent=2).encode()}
+
+    def logits(self, inputs: Inputs[Tensor]) -> Tensor:
+        logits = self.theirs(**self.encoder.arguments(inputs)).logits  # type: ignore[operator]
+        return select(logits, inputs.positions) if self.task.kind == "tagging" else logits[:, None]
+
+
+def task_class(task: Task) -> Any:
+    from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+    return AutoModelForTokenClassification if task.kind == "tagging" else AutoModelForSequenceClassification
+
+
+def is_pooler(name: str) -> bool:
+    return "pooler" in name.split(".")

@@ -1,23 +1,24 @@
 """What a fine-tuning keeps: its best weights so far, and what it needs to go on after a stop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain, starmap
 
 from pydantic import TypeAdapter
-from safetensors.torch import load
 from torch import Tensor
 
 from xlm_models.step import Step
+from xlm_platform.finetune.earlier_names import present_names, renamed
 from xlm_platform.finetune.records import OUTCOME, unfinished
 from xlm_platform.finetune.results import Outcome
 from xlm_platform.lease import Lease
 from xlm_platform.storage import Damaged, Location, patiently
 from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Checkpoints, Record
 from xlm_platform.train.events import Scores, mean_of
-from xlm_platform.train.tensors import on_the_host, tensor_files
+from xlm_platform.train.tensors import on_the_host, tensor_files, whole_tensors
 
 _BEST_WEIGHTS, _BEST = "best", "validation.json"
+Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Keeper:
             OPTIMIZER: self.step.state_dict(),
             _BEST_WEIGHTS: self.best_weights,
         }
-        record = replace(self._record(done, rate), corpus_digest=self.digest)
+        record = self._record(done, rate)
         self._write(unfinished(self.trial), record, {_BEST: TypeAdapter(Best | None).dump_json(self.best)}, groups)
 
     def resume(self) -> int:
@@ -62,20 +63,39 @@ class Keeper:
             saved, self.passed_over = None, "is of another model, other examples or other settings"
         if not saved:
             return 0
-        self.step.model.load_state_dict(_tensors(saved.read_all(MODEL)))
-        self.step.load_state_dict(_tensors(saved.read_all(OPTIMIZER)))
+        weights = whole_tensors(saved, MODEL)
+        if (names := present_names(self.step.model, weights)) is None:
+            self.passed_over = "has another kind of head than transformers' class for this task"
+            return 0
+        self.step.model.load_state_dict(renamed(weights, names))
+        self.step.load_state_dict(renamed(whole_tensors(saved, OPTIMIZER), names))
         self.best = TypeAdapter(Best | None).validate_json(saved.read(_BEST))
-        self.best_weights = _tensors(saved.read_all(_BEST_WEIGHTS))
+        self.best_weights = renamed(whole_tensors(saved, _BEST_WEIGHTS), names)
         return saved.record.step
+
+    def resume_untested(self, narrowed: Callable[[Weights], Weights]) -> Record | None:
+        """If the trial stored its model and stopped before its outcome, take that as the best and return its record."""
+        if (self.trial / OUTCOME).exists():
+            return None
+        try:
+            stored = Checkpoints.of(self.trial).load_newest(Checkpoint.verified, lambda _: None)
+        except Damaged:
+            return None
+        if not stored or stored.record.corpus_digest != self.digest:
+            return None
+        self.best = Best(stored.record.step, stored.record.valid)
+        self.best_weights = narrowed(whole_tensors(stored, MODEL))
+        return stored.record
 
     def go_back_to_best(self) -> Best:
         assert self.best is not None
         self.step.model.load_state_dict(self.best_weights)
         return self.best
 
-    def store_model(self, best: Best, vocabulary: dict[str, bytes], rate: float) -> None:
+    def store_model(self, best: Best, files: dict[str, bytes], rate: float) -> None:
+        """`files` are all that the model needs beside its weights and the record."""
         record = replace(self._record(best.step, rate), valid=best.scores, valid_loss=-best.dev)
-        self._write(Checkpoints.of(self.trial), record, vocabulary, {MODEL: self.step.model.state_dict()})
+        self._write(Checkpoints.of(self.trial), record, files, {MODEL: self.step.model.state_dict()})
 
     def conclude(self, outcome: Outcome) -> None:
         self._as_writer(lambda: (self.trial / OUTCOME).write_record(outcome))
@@ -83,7 +103,7 @@ class Keeper:
 
     def _record(self, step: int, rate: float) -> Record:
         """With nothing in the fields that only pretraining has."""
-        return Record(step, self.step.model.config, None, "", {}, None, 0, False, rate, {})
+        return Record(step, self.step.model.config, None, self.digest, {}, None, 0, False, rate, {})
 
     def _write(
         self, target: Checkpoints, record: Record, files: dict[str, bytes], groups: dict[str, dict[str, Tensor]]
@@ -100,7 +120,3 @@ class Keeper:
 
         if self.writes:
             patiently(attempt)
-
-
-def _tensors(files: Iterable[bytes]) -> dict[str, Tensor]:
-    return {name: tensor for content in files for name, tensor in load(content).items()}

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from xlm_models.encoder import Encoder
 from xlm_models.tasks import TaskModel
 from xlm_platform.finetune.rows import Row
+
+_TABLE = "encoder.embeddings.tokens"
 
 
 class UsedRows:
@@ -23,6 +25,12 @@ class UsedRows:
             self.table, self.used = self.embeddings.tokens.data, torch.tensor(used, device=model.device)
             self.embeddings.tokens = nn.Parameter(self.table[self.used])
             self.new_ids = np.searchsorted(used, np.arange(len(self.table)))
+
+    def narrowed(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the weights of a whole model with only the used rows, as the model in training has them."""
+        if self.new_ids is None:
+            return weights
+        return weights | {_TABLE: weights[_TABLE][self.used.cpu()]}
 
     @contextmanager
     def whole(self) -> Iterator[None]:

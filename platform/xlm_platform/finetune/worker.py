@@ -9,13 +9,12 @@ import torch
 
 from xlm_models import hardware
 from xlm_models.config import OptimizerConfig
-from xlm_models.encoder import Encoder
 from xlm_models.errors import UserError
 from xlm_models.step import Step, as_tensor
 from xlm_models.tasks import TaskModel
 from xlm_models.tokenizers import Tokenizer
 from xlm_platform.corpus.cache import key_of
-from xlm_platform.evaluate.foreign import ForeignModel
+from xlm_platform.evaluate.foreign import ForeignModel, ForeignTaskModel
 from xlm_platform.evaluate.metrics import Labels, measure, only_answer
 from xlm_platform.evaluate.task_data import Dataset, Split
 from xlm_platform.finetune.keeper import Keeper
@@ -30,7 +29,7 @@ from xlm_platform.settings.finetuning import FinetuneJob, TaskTrain
 from xlm_platform.stream.plan import lanes_of
 from xlm_platform.train.events import Event, Notice, Score, Scores, Validated
 from xlm_platform.train.loop import Intervals, train_loop
-from xlm_platform.train.pretrained import load_any
+from xlm_platform.train.pretrained import load_model
 from xlm_platform.train.stopping import Watch
 
 _ONLY_ROUNDING = ("train.precision", "train.activation_checkpointing")
@@ -97,12 +96,18 @@ class _Tuning:
         self.used = UsedRows(self.model, self.rows, self.tokenizer.ids.pad)
         self.step = _make_step(self.model, job.train, here.ranks, self.seq_len)
         self.keeper = Keeper(self.step, job.folder / trial.name, digest, here.rank == 0, lease)
-        self.done, self.rate = self.keeper.resume(), 0.0
+        untested = self.keeper.resume_untested(self.used.narrowed)
+        self.is_stored = untested is not None
+        self.done = self.course.end if untested else self.keeper.resume()
+        self.rate = untested.tokens_per_second if untested else 0.0
 
     def train(self) -> Iterator[Event | Started]:
         """To the end, or until it is interrupted."""
         settings, trial, course, here, start = self.job.train, self.trial, self.course, self.here, self.done
         yield Started(trial, course.end)
+        if self.is_stored:
+            yield Notice(f"{trial.name} is trained and stored, so only its test is left.")
+            return
         if self.keeper.passed_over:
             yield Notice(f"{trial.name} starts anew: its checkpoint {self.keeper.passed_over}.")
         yield Notice(
@@ -121,12 +126,14 @@ class _Tuning:
             yield event
 
     def finish(self) -> Outcome:
-        """Tests the weights that were best on dev, and stores them unless they are a baseline's."""
-        best, split = self.keeper.go_back_to_best(), self.dataset.test
-        tested = self._predictions(split, self._rows(split, self.trial.test))
-        if self.trial.model == self.job.model.origin and isinstance(self.model.encoder, Encoder):
+        """Store the weights that were best on dev, unless they are a baseline's, and only then test them."""
+        best = self.keeper.go_back_to_best()
+        if self.trial.model == self.job.model.origin and not self.is_stored:
+            files = self.model.files if isinstance(self.model, ForeignTaskModel) else self.tokenizer.files
             with self.used.whole():
-                self.keeper.store_model(best, self.tokenizer.files, self.rate)
+                self.keeper.store_model(best, files, self.rate)
+        split = self.dataset.test
+        tested = self._predictions(split, self._rows(split, self.trial.test))
         results = {code: measure(self.dataset.task, true, guessed) for code, (_, true, guessed) in tested.items()}
         collapsed = {
             code: label for code, (_, true, guessed) in tested.items() if (label := only_answer(true, guessed))
@@ -168,7 +175,7 @@ def _make_step(model: TaskModel, settings: TaskTrain, ranks: int, seq_len: int) 
 
 
 def _new_model(job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.device) -> tuple[TaskModel, Tokenizer]:
-    loaded = load_any(trial.weights, device)
+    loaded = load_model(trial.weights, device)
     if loaded.model.config.causal:
         raise UserError(f"{trial.model} was trained with CLM alone, so its first token sees nothing. Use one with MLM.")
     if isinstance(loaded.model, ForeignModel):

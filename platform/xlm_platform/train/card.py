@@ -1,14 +1,23 @@
 """The model card of an exported folder."""
 
+import hashlib
 import json
 import re
+from dataclasses import dataclass
+from pathlib import Path
 
 from xlm_models.config import EncoderConfig
+from xlm_models.heads import Model
+from xlm_models.huggingface.modernbert import global_period
 from xlm_models.tokenizers import Tokenizer
 from xlm_models.tokenizers.bpe import BpeTokenizer
+from xlm_platform.evaluate.foreign import ForeignModel
 from xlm_platform.stream.plan import Plan
 from xlm_platform.train.checkpoint import Record
 
+CARD = "README.md"
+_TRAINING = "## Training"
+_SEAL = "<!-- xlm export replaces this card only while it is unedited: "
 _CARRIED = """
 The tokenizer is XLM's, with word segmenters for Chinese and Thai, and it keeps joiners and marks. transformers' own
 `XLMTokenizer` would give other ids, so this folder carries the code. It needs sacremoses, rjieba and pythainlp.
@@ -17,58 +26,111 @@ _PLAIN = "\nThe tokenizer needs sacremoses, and composed (NFC) text, which is wh
 _UNIGRAM = "\nLoad the tokenizer with `AutoTokenizer`, which keeps the normalisation that the model was trained with.\n"
 
 
-def model_card(config: EncoderConfig, tokenizer: Tokenizer, record: Record | None, lang: str | None) -> str:
+@dataclass(frozen=True)
+class History:
+    """What a card says of a model's pretraining."""
+
+    languages: list[str]
+    section: str
+
+
+def history_of(record: Record) -> History | None:
+    if not record.plan:
+        return None
     # The hub takes only ISO 639 codes under `language`.
-    languages = sorted(
-        {
-            match[0]
-            for code in (record.plan.codes if record and record.plan else [])
-            if (match := re.match(r"[a-z]{2,3}(?![a-z])", code))
-        }
+    matches = (re.match(r"[a-z]{2,3}(?![a-z])", code) for code in record.plan.codes)
+    return History(sorted({match[0] for match in matches if match}), "\n".join(_training(record, record.plan)))
+
+
+def history_in(card: Path) -> History | None:
+    """Read the history from a card of ours, so that exporting an export again does not lose it."""
+    text = _unedited_text(card) or ""
+    if _TRAINING not in text:
+        return None
+    languages = re.search(r"^language: (.*)", text, re.MULTILINE)
+    return History(json.loads(languages[1]) if languages else [], text[text.index(_TRAINING) :])
+
+
+def is_our_card(file: Path) -> bool:
+    """Return whether an export wrote this file, and nobody has edited it since."""
+    return _unedited_text(file) is not None
+
+
+def model_card(model: Model, tokenizer: Tokenizer, history: History | None, lang: str | None) -> str:
+    """Return the card. Its last line holds a hash of the rest, which tells it from a README of the user's own."""
+    config = model.config
+    lines = ["---", "library_name: transformers"]
+    if not (config.causal or config.languages or config.task or config.headless):
+        lines.append("pipeline_tag: fill-mask")
+    if history and history.languages:
+        lines.append(f"language: {json.dumps(history.languages)}")
+    lines += ["---", "", _title(config), "", _shape(model), _usage(config, tokenizer, lang)]
+    if history:
+        lines.append(history.section)
+    text = "\n".join(lines)
+    return text + _seal(text)
+
+
+def _seal(text: str) -> str:
+    return f"\n{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
+
+
+def _unedited_text(card: Path) -> str | None:
+    """Return the card without its last line, or None unless that line's hash fits."""
+    if not card.is_file():
+        return None
+    content = card.read_text(encoding="utf-8", errors="replace")
+    text = content.rpartition(f"\n{_SEAL}")[0]
+    return text if content == text + _seal(text) else None
+
+
+def _title(config: EncoderConfig) -> str:
+    if config.task:
+        return f"# Multilingual model for {config.task.kind}"
+    return "# Multilingual encoder" if config.headless else "# Multilingual language model"
+
+
+def _shape(model: Model) -> str:
+    config = model.config
+    layout = model.settings["model_type"] if isinstance(model, ForeignModel) else config.layout
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return (
+        f"The {layout} layout with {config.layers} layers of width {config.width}, a vocabulary of "
+        f"{config.vocab_size:,} and {parameters:,} parameters. It takes up to {config.max_len} tokens."
     )
-    return "\n".join(
-        [
-            "---",
-            "library_name: transformers",
-            *([] if config.causal or config.languages or config.task else ["pipeline_tag: fill-mask"]),
-            *([f"language: {json.dumps(languages)}"] if languages else []),
-            "---",
-            "",
-            f"# Multilingual model for {config.task.kind}" if config.task else "# Multilingual language model",
-            "",
-            f"The {config.layout} layout with {config.layers} layers of width {config.width}, a vocabulary of "
-            f"{config.vocab_size:,} and {config.parameters:,} parameters. It takes up to {config.max_len} tokens.",
-            _usage(config, tokenizer, lang),
-            *(_training(record, record.plan) if record and record.plan else []),
-        ]
-    )
+
+
+def _auto_class(config: EncoderConfig) -> str:
+    if config.task:
+        return f"AutoModelFor{'Token' if config.task.kind == 'tagging' else 'Sequence'}Classification"
+    return "AutoModel" if config.headless else "AutoModelForMaskedLM"
 
 
 def _usage(config: EncoderConfig, tokenizer: Tokenizer, lang: str | None) -> str:
     carried = isinstance(tokenizer, BpeTokenizer) and tokenizer.words.all_scripts
-    head = (
-        "MaskedLM" if not config.task else f"{'Token' if config.task.kind == 'tagging' else 'Sequence'}Classification"
-    )
     code = [
-        f"from transformers import AutoModelFor{head}, AutoTokenizer",
+        f"from transformers import {_auto_class(config)}, AutoTokenizer",
         "",
         f'tokenizer = AutoTokenizer.from_pretrained("PATH_OR_HUB_NAME"{", trust_remote_code=True" * carried})',
-        f'model = AutoModelFor{head}.from_pretrained("PATH_OR_HUB_NAME")',
+        f'model = {_auto_class(config)}.from_pretrained("PATH_OR_HUB_NAME")',
         'inputs = tokenizer("Habari ya asubuhi.", return_tensors="pt")',
     ]
-    notes = _CARRIED if carried else _PLAIN if tokenizer.kind == "bpe" else _UNIGRAM
+    notes = _CARRIED if carried else _PLAIN if isinstance(tokenizer, BpeTokenizer) else _UNIGRAM
+    if config.modern and not global_period(config):
+        notes += "\nThis model needs transformers 5. Version 4 cannot express its local layers, and fails to load it.\n"
     if lang:
         code.append('inputs["langs"] = inputs["input_ids"] * 0 + model.config.lang2id[LANGUAGE]')
         notes += f"\n**Without `langs`, as in the pipelines, all text is read as {_as_text(lang)}.**\n"
     if "clm" in config.objectives:
         notes += "\nTo continue text, use `xlm generate`. transformers' `generate` is no CLM decoding for XLM.\n"
-    return "\n".join(["", "```python", *code, "logits = model(**inputs).logits", "```", notes])
+    code.append("states = model(**inputs).last_hidden_state" if config.headless else "logits = model(**inputs).logits")
+    return "\n".join(["", "```python", *code, "```", notes])
 
 
 def _training(record: Record, plan: Plan) -> list[str]:
     tokens = plan.tokens_before(record.step)
     lines = [
-        "## Training",
+        _TRAINING,
         "",
         f"Pretrained with xlm-platform for {record.step:,} steps of {' + '.join(plan.objectives).upper()}, on "
         f"{sum(tokens.values()):,} tokens (data digest `{record.corpus_digest}`). It reflects what that text holds.",

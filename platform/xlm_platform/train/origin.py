@@ -34,13 +34,11 @@ def origin_of(job: Job, anew: bool = False) -> Origin:
             else Origin(job, _agreeing(job, find_vocabulary(name), "vocab.from"))
         )
     found = own or find_model(name, weights=False)
-    tokenizer, job = found.tokenizer(), _with_settings_of(job, found.config)
+    found.config.require_language_head("model.from")
+    tokenizer = found.tokenizer()
+    job = _with_settings_of(job, found.config)
     if not own:
         _agreeing(job, tokenizer, "model.from")
-    if found.config.task:
-        raise UserError(
-            "model.from was fine-tuned for a task, and has no language-model head. Use the model before that."
-        )
     if isinstance(found, Checkpoint) and found.record.plan:
         seed = (found.record.plan.seed * 1_000_003 + found.record.step + job.train.seed * 1_000_000_007) % (1 << 63)
         return Origin(job, tokenizer, found.config, found.folder.name, seed, final=bool(own))

@@ -9,13 +9,15 @@ from google.protobuf.message import DecodeError
 
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
-from xlm_models.huggingface.config import CONFIG, read_config
+from xlm_models.huggingface.config import read_config
+from xlm_models.huggingface.files import CONFIG, MODULES
 from xlm_models.huggingface.tokenizer import TOKENIZER_FILES, read_tokenizer
 from xlm_models.tokenizers import Tokenizer, bpe, load_tokenizer, unigram
 from xlm_models.tokenizers.learn_bpe import needs_all_scripts
 from xlm_platform.console import console, note
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.corpus.formats import read_lines
+from xlm_platform.layout import FINETUNING
 from xlm_platform.settings.paths import is_hub_name
 from xlm_platform.storage import Location
 from xlm_platform.train.checkpoint import Checkpoint, Checkpoints
@@ -28,6 +30,7 @@ class Exported:
     """A Hugging Face folder."""
 
     folder: Path
+    hub_name: str | None = None  # If the folder is the hub's cache of it.
 
     @property
     def config(self) -> EncoderConfig:
@@ -48,18 +51,39 @@ def find_model(model: str | Path | Location, weights: bool = True) -> Checkpoint
     """From a run, a checkpoint, an exported folder or a hub name. `weights` are fetched and checked if asked."""
     location, name = model if isinstance(model, Location) else Location.of(model), str(model)
     if location.is_folder():
-        if best := (location / BEST).read_record(Best):
-            location /= best.trial
+        location = _best_trial(location) or location
         if found := Checkpoint.open(location) or Checkpoints.of(location).chosen(note, verify=weights):
             return found
-        if location.is_local and (location / CONFIG).exists():
-            return Exported(Path(location.path))
+        if location.is_local and (folder := _transformers_folder(Path(location.path))):
+            return Exported(folder)
         raise UserError(
             f"{location} holds no model. Give a run that has a checkpoint, a checkpoint or an exported folder."
         )
     if not is_hub_name(name, Path.cwd()):
         raise UserError(f"There is no folder {location}. Give a run, a checkpoint, an exported folder or a hub name.")
-    return Exported(_download(name, weights))
+    return Exported(_download(name, weights), name)
+
+
+def is_foreign(checkpoint: Checkpoint) -> bool:
+    """Return whether it is the fine-tuning of an encoder that transformers runs. It then has that one's files."""
+    return CONFIG in checkpoint.record.files
+
+
+def _best_trial(run: Location) -> Location | None:
+    """Return the trial of a fine-tuning that is best on dev: if the run has not ended, of those stored so far."""
+    if best := (run / BEST).read_record(Best):
+        return run / best.trial
+    if not (run / FINETUNING).exists():
+        return None
+    trials = [trial for trial in run.children() if trial.is_folder()]
+    stored = [(trial, model.record) for trial in trials for model in Checkpoints.of(trial).listed()]
+    return min(stored, key=lambda entry: entry[1].valid_loss or 0.0)[0] if stored else None
+
+
+def _transformers_folder(folder: Path) -> Path | None:
+    """Early releases of sentence-transformers kept the encoder in the folder of their first module."""
+    modules = sorted(folder.glob("0_*")) if (folder / MODULES).exists() else []
+    return next((candidate for candidate in [*modules, folder] if (candidate / CONFIG).exists()), None)
 
 
 def pinned(name: str) -> tuple[str, str]:
@@ -81,7 +105,10 @@ def find_vocabulary(name: str) -> Tokenizer:
     if (location / unigram.FILE).exists():
         return _sentencepiece(location / unigram.FILE)
     if (location / CONFIG).exists() or not (location / bpe.CODES).exists():
-        return find_model(name, weights=False).tokenizer()
+        found = find_model(name, weights=False)
+        if isinstance(found, Checkpoint) and is_foreign(found):
+            raise UserError(f"{location} has a tokenizer that only transformers runs, so it gives no vocabulary.")
+        return found.tokenizer()
     codes = bpe.parse_codes(read_lines(location / bpe.CODES), str(location / bpe.CODES))
     pieces = bpe.parse_vocab(read_lines(location / bpe.VOCAB), str(location / bpe.VOCAB))
     if (location / bpe.WORDS).exists():

@@ -48,6 +48,11 @@ def read_tensors(checkpoint: Checkpoint, prefix: str, share: Share = _WHOLE) -> 
     return {name: _joined(parts.pop(name)) for name in list(parts)}
 
 
+def whole_tensors(checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:
+    """Return the tensors of a checkpoint that one rank wrote, as a fine-tuning's is, whatever model they are of."""
+    return {name: tensor for content in checkpoint.read_all(prefix) for name, tensor in load(content).items()}
+
+
 def _joined(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 and parts[0].ndim else parts[0]
 
