@@ -132,6 +132,14 @@ def test_an_export_onto_itself_keeps_the_model_and_its_card(small_job, tmp_path)
     assert_close(*(api.load_model(name).model.state_dict() for name in (tmp_path, run.name)), atol=0, rtol=0)
 
 
+def test_a_checkpoint_is_never_exported_onto(small_job):
+    checkpoint = Path(finished(small_job("exported-twice"))[0].checkpoints.folder(12).path)
+    before = contents(checkpoint)
+    with pytest.raises(UserError, match="is a checkpoint"):
+        api.export(checkpoint, checkpoint, overwrite=True)
+    assert contents(checkpoint) == before
+
+
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
 def test_every_file_has_the_umasks_mode(exports, tmp_path, umask, mode):
     earlier = os.umask(umask)

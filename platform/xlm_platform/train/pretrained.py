@@ -17,7 +17,7 @@ from xlm_platform.corpus.codes import matching
 from xlm_platform.evaluate.foreign import ForeignModel, ForeignTaskModel
 from xlm_platform.storage import Location
 from xlm_platform.train.card import CARD, History, history_in, history_of, is_our_card, model_card
-from xlm_platform.train.checkpoint import Checkpoint
+from xlm_platform.train.checkpoint import RECORD, Checkpoint
 from xlm_platform.train.foreign_files import load_foreign, read_foreign, save_foreign
 from xlm_platform.train.stored_model import Exported, find_model, is_foreign
 from xlm_platform.train.tensors import read_model
@@ -55,6 +55,8 @@ def export_model(name: str | Path | Location, folder: Path, overwrite: bool = Fa
 def check_target(folder: Path, overwrite: bool) -> None:
     if not folder.exists():
         return
+    if (folder / RECORD).exists():
+        raise UserError(f"{folder} is a checkpoint, which an export would damage. Choose another folder.")
     # What an export left when it was killed does not count.
     is_usable = folder.is_dir() and (overwrite or all(file.name.startswith(WORK_PREFIX) for file in folder.iterdir()))
     if not is_usable:
