@@ -1,13 +1,17 @@
 """Trimming and extending a trained model's vocabulary."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
 from torch.testing import assert_close
 
 from tests.corpus.helpers import parts_of, prepared
+from tests.models.helpers import random_model, small_config
 from tests.train.helpers import finished, launch, losses
 from xlm_models.errors import UserError
+from xlm_models.huggingface.folder import save_folder
 from xlm_platform import api
 from xlm_platform.train.events import Measured
 
@@ -95,9 +99,27 @@ def test_what_cannot_be_adapted_is_explained(small_job, pretrained, tmp_path):
             adapted(small_job, pretrained(recipe), tmp_path, "data.languages=[ka]", f"vocab.extend={extend}")
 
 
+@pytest.mark.parametrize("overrides", [[], ["model.local_attention=16"]])
+def test_a_branch_keeps_local_layers_and_thetas_that_are_not_the_recipes(small_job, tokenizer, tmp_path, overrides):
+    parent = replace(small_config("modern"), vocab_size=tokenizer.size)
+    save_folder(random_model(parent), tokenizer, tmp_path)
+    job = small_job("other-layers", "vocab.size=", "model.layers=3", f"model.from={tmp_path}", *overrides)
+    config = launch(job)[0].config
+    assert (config.local_layers, config.rope_theta) == ((0, 2), 5e4)
+
+
+def test_adapt_replaces_its_own_origin_and_spares_the_users_files(small_job, pretrained, tmp_path):
+    api.export(pretrained("xlm-r"), tmp_path)
+    (tmp_path / "README.md").write_text("mine")
+    job = small_job("unused", "vocab={size: null, trim: true}", "data.languages=[sw]", f"model.from={tmp_path}")
+    result = api.adapt(job, tmp_path, ["evaluate.max_examples=5"], overwrite=True)
+    assert api.load_model(tmp_path).tokenizer.size == result.vocab_size[1] < 450
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
 def test_a_branch_takes_another_attention_window_and_no_initialisation(small_job):
     parent = finished(small_job("narrow-window", "recipe=modern"))[0].folder
     config = launch(small_job("wide-window", f"model.from={parent}", "model.local_attention=16"))[0].config
-    assert (config.local_layers, config.local_window) == ((0,), 16)
+    assert (config.local_layers, config.local_window) == ((1,), 16)
     with pytest.raises(UserError, match="brings its own"):
         small_job("anew", f"model.from={parent}", "model.init=unigram")

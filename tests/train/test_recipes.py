@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests.corpus.helpers import prepared, tokens_of
 from tests.stream.helpers import joined, same
 from xlm_models.batch import IGNORED
 from xlm_models.errors import UserError
+from xlm_models.huggingface.config import to_hf_config
 from xlm_platform.train.estimate import estimate
 from xlm_platform.train.recipe import extended
 from xlm_platform.train.run import Run
@@ -44,8 +46,15 @@ def test_modern_warms_up_stays_and_decays_with_about_the_same_parameters(planned
     run = planned("recipe=modern", *settings)
     assert [run.plan.lr(step) for step in (24, 49, 200, 600)] == pytest.approx([0.005, 0.01, 0.01, 0.005])
     assert run.config.parameters == pytest.approx(planned(*settings).config.parameters, rel=0.03)
-    assert (run.config.local_layers, run.config.dropout) == ((0, 1), 0)
+    assert (run.config.local_layers, run.config.dropout) == ((1, 2), 0)
     assert planned("recipe=modern", "model.local_attention=0").config.local_layers == ()
+
+
+@pytest.mark.parametrize("layers", [1, 2, 4, 12])
+def test_modern_has_the_layers_and_thetas_that_transformers_assumes_by_default(planned, layers):
+    exported = to_hf_config(planned("recipe=modern", f"model.layers={layers}").config)
+    usual = transformers.ModernBertConfig(num_hidden_layers=layers)
+    assert (exported["layer_types"], exported["rope_parameters"]) == (usual.layer_types, usual.rope_parameters)
 
 
 def test_the_three_schedules_are_written_alike(planned):

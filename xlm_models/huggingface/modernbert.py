@@ -9,12 +9,16 @@ from typing import Any
 from xlm_models.config import EncoderConfig, local_layers_between
 from xlm_models.huggingface.files import Unsupported
 
+# ModernBERT's own values, and the defaults of both versions. Version 5 drops version 4's thetas when it saves a model,
+# so only a model with these stays the same through that.
+GLOBAL_PERIOD = 3
+GLOBAL_THETA = 160_000.0
+
 _LOCAL = "sliding_attention"
 _GLOBAL = "full_attention"
 _PERIOD = "global_attn_every_n_layers"
-_DEFAULT_PERIOD = 3
 # For each kind of layer: version 4's key for its theta, and both versions' default.
-_THETAS = {_GLOBAL: ("global_rope_theta", 160_000.0), _LOCAL: ("local_rope_theta", 10_000.0)}
+_THETAS = {_GLOBAL: ("global_rope_theta", GLOBAL_THETA), _LOCAL: ("local_rope_theta", 10_000.0)}
 # Version 4 divides by the period, so a text in its place stops the loading. Version 5 does not read it.
 _NO_PERIOD = "none: transformers 4 cannot express this model's layer_types, so load it with transformers 5"
 
@@ -44,7 +48,7 @@ def from_hf_attention(theirs: dict[str, Any]) -> dict[str, Any]:
     if layer_types := theirs.get("layer_types"):
         local_layers = tuple(index for index, kind in enumerate(layer_types) if kind == _LOCAL)
     else:
-        local_layers = local_layers_between(theirs["num_hidden_layers"], theirs.get(_PERIOD, _DEFAULT_PERIOD))
+        local_layers = local_layers_between(theirs["num_hidden_layers"], theirs.get(_PERIOD, GLOBAL_PERIOD))
     global_theta = _theta(theirs, _GLOBAL)
     return {
         "local_layers": local_layers,

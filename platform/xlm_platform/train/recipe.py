@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from xlm_models.config import EncoderConfig, Layout, OptimizerConfig
+from xlm_models.config import EncoderConfig, Layout, OptimizerConfig, local_layers_between
 from xlm_models.errors import UserError
+from xlm_models.huggingface.modernbert import GLOBAL_PERIOD, GLOBAL_THETA
 from xlm_models.objectives import MASK_RATE
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.temperature import normalised
@@ -112,9 +113,9 @@ def _new_config(job: Job) -> EncoderConfig:
         layout="modern",
         ffn_width=max(1, round(8 / 3 * width / 32)) * 32,  # GeGLU has three matrices, so this keeps the parameters.
         dropout=0.0,
-        # Every third layer is global, and so is the last.
-        local_layers=tuple(index for index in range(layers - 1) if index % 3 != 2) if window else (),
+        local_layers=local_layers_between(layers, GLOBAL_PERIOD) if window else (),
         local_window=window or 128,
+        rope_theta=GLOBAL_THETA,
     )
 
 
