@@ -137,3 +137,91 @@ def test_base_has_the_published_size():
 
 def test_passwords_are_dropped_from_uris():
     assert without_secrets("at postgresql://me:pw@host/db and s3://b/a@b") == "at postgresql://host/db and s3://b/a@b"
+
+
+def nested_aliases(first="[x]", repeat="[{}]"):
+    """Ten levels, each of which repeats the one before it nine times."""
+    levels = [f"a{level}: &a{level} " + repeat.format(", ".join([f"*a{level - 1}"] * 9)) for level in range(1, 11)]
+    return "{" + ", ".join([f"a0: &a0 {first}", *levels]) + "}"
+
+
+OVERSIZED = {
+    "aliases": (nested_aliases(), "over 100,000 keys and values"),
+    "merges": (nested_aliases("{x: 1}", "{{<<: [{}]}}"), "over 100,000 keys and values"),
+    "a repeated text": (f"[&a {'x' * 20_000}, {'*a, ' * 1000}]", "over 16,000,000 characters"),
+    "brackets": ("[" * 2000 + "]" * 2000, "over 32 levels"),
+    "a list in itself": ("&a [*a]", "contains itself"),
+    "a mapping merged into itself": ("&a {<<: *a}", "contains itself"),
+    "bytes": ("x" * (3 << 20), "over 2 MiB"),
+}
+
+
+@pytest.mark.parametrize("case", OVERSIZED)
+def test_an_oversized_file_or_override_is_refused_at_its_limit(load, case):
+    value, limit = OVERSIZED[case]
+    with pytest.raises(UserError, match=rf"my\.yaml .*{limit}"):
+        load(f"data: {{text: a}}\nsearch: {{space: {value}}}")
+    with pytest.raises(UserError, match=rf"^The value of search\.space .*{limit}"):
+        load("data: {text: a}", f"search.space={value}")
+
+
+def test_a_mapping_and_a_dotted_key_have_the_same_limits():
+    in_itself, shared, deep = [], ["x"], []
+    in_itself.append(in_itself)
+    for _ in range(10):
+        shared = (shared,) * 9
+    for _ in range(2000):
+        deep = [deep]
+    for value, limit in [(in_itself, "contains itself"), (shared, "over 100,000"), (deep, "over 32 levels")]:
+        with pytest.raises(UserError, match=limit):
+            load_job({"data": {"text": "a"}, "search": {"space": {"a": value}}})
+    with pytest.raises(UserError, match="over 32 levels"):
+        load_job({"data": {"text": "a"}}, ["a." * 2000 + "a=1"])
+
+
+def test_thousands_of_sources_and_ordinary_aliases_load(load):
+    sources = "".join(f"  - {{path: corpus/{number}.txt, language: x{number}}}\n" for number in range(3000))
+    job = load(f"data:\n languages: &few [x1, x2]\n text:\n{sources}evaluate: {{languages: *few}}")
+    assert (len(job.data.text), job.evaluate.languages) == (3000, ["x1", "x2"])
+
+
+def test_overrides_leave_the_callers_mapping_alone():
+    settings = {"data": {"text": "a", "weights": {"en": 1}}}
+    assert load_job(settings, ["data.weights.sw=2", "data.weights.zu=3"]).data.weights == {"en": 1, "sw": 2, "zu": 3}
+    assert settings == {"data": {"text": "a", "weights": {"en": 1}}}
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "train.steps=" + "x" * 50_000,
+        "model=" + "x" * 50_000,
+        "x" * 50_000,
+        "x" * 50_000 + "=1",
+        "train.steps=*" + "x" * 50_000,
+        "train.steps=" + "9" * 5000,
+        "train.steps=!!bool maybe",
+        "train={" + ", ".join(f"key{number}: 1" for number in range(1000)) + "}",
+    ],
+    ids=lambda override: override[:16],
+)
+def test_a_message_stays_short(load, override):
+    with pytest.raises(UserError) as caught:
+        load("data: {text: a}", override)
+    assert len(str(caught.value)) < 800
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("data.languages", "[en, {}]"), ("data.text", "{{path: a, language: {}}}"), ("train.watch", "{}")],
+)
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [(r'"\e[2Jsw"', r"'\x1b[2Jsw', but a language code cannot hold control"), ("x" * 300, "and this has 300")],
+    ids=["escape", "long"],
+)
+def test_an_unfit_language_code_is_refused_and_shown_escaped(load, key, value, code, message):
+    with pytest.raises(UserError, match=f"^{key}") as caught:
+        load("data: {text: a}", f"{key}={value.format(code)}")
+    assert message in str(caught.value)
+    assert str(caught.value).isprintable()

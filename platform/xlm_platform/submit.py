@@ -22,7 +22,7 @@ from xlm_platform.settings.common import BaseJob
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.uris import is_uri, without_secrets
+from xlm_platform.uris import is_uri, scrubbed, without_secrets
 
 COMMANDS = ("prepare", "train", "tune", "finetune")
 _ADDRESS = "RAY_API_SERVER_ADDRESS"
@@ -66,13 +66,12 @@ def job_files(command: str, job: str | Path | Mapping[str, Any] | BaseJob, overr
             mode="json", exclude_unset=True
         )
         search["task"] = "task.yaml"
-    files = {name: json.dumps(own, ensure_ascii=False, indent=1) for name, own in settings.items()}
-    if any(without_secrets(text) != text for text in files.values()):
+    if scrubbed(settings) != settings:
         raise UserError(
             "A URI in the job holds a password, which the cluster would store. Take it out, and give the nodes "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
         )
-    return files
+    return {name: json.dumps(content, ensure_ascii=False, indent=1) for name, content in settings.items()}
 
 
 class Jobs:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Discriminator, Tag, field_validator, model_validator
 
 from xlm_platform.layout import TAKEN
-from xlm_platform.settings.fields import NUMBER, Count, Section, Text, Whole, listed
+from xlm_platform.settings.fields import NUMBER, Code, Count, Section, Text, Whole, listed
 from xlm_platform.uris import scrubbed
 
 if TYPE_CHECKING:
@@ -25,13 +25,13 @@ class Files(Section):
 class Source(Files):
     """What is left out comes from the layout."""
 
-    language: Text | None = None
+    language: Code | None = None
     text_field: Text | None = None
     language_field: Text | None = None
 
 
 class Bitext(Files):
-    languages: tuple[Text, Text] | None = None
+    languages: tuple[Code, Code] | None = None
 
 
 Sources = Annotated[list[Source], BeforeValidator(lambda value: listed(value) or [])]

@@ -1,8 +1,22 @@
 """What the sections of a job file are made of."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+
+MAX_CODE_LENGTH = 100  # A metric's name holds up to two codes, and MLflow allows it 250 characters.
+# Control characters, line breaks, the marks that reorder text, and what stands for bytes that are not UTF-8.
+_NOT_IN_A_CODE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def valid_code(code: str) -> str:
+    """Return a language code, or raise ValueError if it is unfit for a terminal or for the name of a metric."""
+    if len(code) > MAX_CODE_LENGTH:
+        raise ValueError(f"a language code has at most {MAX_CODE_LENGTH} characters, and this has {len(code):,}")
+    if _NOT_IN_A_CODE.search(code):
+        raise ValueError("a language code cannot hold control characters")
+    return code
 
 
 def _no_bool(value: Any) -> Any:
@@ -29,7 +43,9 @@ MaskRate = Annotated[Fraction, Field(gt=0)]
 KIND = Discriminator(lambda value: "[schedule]" if isinstance(value, dict) else "[number]")
 NUMBER, SCHEDULE, NOT_EMPTY = Tag("[number]"), Tag("[schedule]"), Field(min_length=1)
 
-Codes = Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(listed)]
+Code = Annotated[Text, AfterValidator(valid_code)]
+Codes = Annotated[Annotated[list[Code], NOT_EMPTY] | None, BeforeValidator(listed)]
+Texts = Annotated[Annotated[list[Text], NOT_EMPTY] | None, BeforeValidator(listed)]
 
 
 class Section(BaseModel):

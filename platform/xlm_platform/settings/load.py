@@ -6,22 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import SafeConstructor
 
 from xlm_models.errors import UserError
+from xlm_platform.quoting import quoted, shown
 from xlm_platform.settings.common import BaseJob, Checked
 from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.limits import MAX_JOB_BYTES, check_depth, check_expanded
 from xlm_platform.settings.mistakes import explained
 from xlm_platform.settings.paths import with_absolute_paths
 from xlm_platform.settings.pretraining import Job
-
-
-class _DatesAreText(SafeConstructor):
-    """So that `name: 2027-01-02` is a name."""
-
-
-_DatesAreText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+from xlm_platform.settings.yaml_text import parse_yaml
+from xlm_platform.uris import without_secrets
 
 
 def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str] = ()) -> Job:
@@ -63,9 +58,9 @@ def _overridden(schema: type[BaseJob], overrides: Sequence[str]) -> dict[str, An
     given: dict[str, Any] = {}
     for override in overrides:
         key, equals, value = override.partition("=")
-        if not equals or not key:
-            raise UserError(f"{override!r} is not a setting. Write key=value, as in train.steps=50.")
-        for dotted, leaf in _leaves(schema, key, _parse(value, override)):
+        if not equals or not key or "://" in key:
+            raise UserError(f"{quoted(override)} is not a setting. Write key=value, as in train.steps=50.")
+        for dotted, leaf in _leaves(schema, key, parse_yaml(value, f"The value of {shown(key)}")):
             given.pop(dotted, None)
             given[dotted] = leaf
     return given
@@ -78,6 +73,7 @@ def _with_scale(settings: dict[str, Any], search: Any) -> dict[str, Any]:
 
 
 def _checked(schema: type[Checked], settings: dict[str, Any]) -> Checked:
+    check_expanded(settings, "The job")
     if schema is Job and "task" in settings:
         raise UserError("This job has a task section, so it is one for `xlm finetune`.")
     required: dict[str, Any] = {name: {} for name, field in schema.model_fields.items() if field.is_required()}
@@ -88,24 +84,16 @@ def _checked(schema: type[Checked], settings: dict[str, Any]) -> Checked:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    where = without_secrets(str(path))
     try:
-        settings = _parse(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            text = file.read(MAX_JOB_BYTES + 1)
     except OSError as error:
-        raise UserError(f"Cannot read the job file {path}: {error.strerror}. `xlm init` writes one.") from None
+        raise UserError(f"Cannot read the job file {where}: {error.strerror}. `xlm init` writes one.") from None
+    settings = parse_yaml(text, where)
     if not isinstance(settings, dict):
-        raise UserError(f"{path} holds no settings. It needs at least `data: {{text: FOLDER}}`.")
+        raise UserError(f"{where} holds no settings. It needs at least `data: {{text: FOLDER}}`.")
     return settings
-
-
-def _parse(text: str | bytes, where: str) -> Any:
-    yaml = YAML(typ="safe", pure=True)  # YAML 1.2, where `no` is Norwegian and 1e-4 is a number.
-    yaml.Constructor = _DatesAreText
-    try:
-        return yaml.load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{where} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}.") from None
 
 
 def _leaves(schema: type[BaseJob], key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -117,13 +105,18 @@ def _leaves(schema: type[BaseJob], key: str, value: Any) -> Iterator[tuple[str, 
 
 
 def _with_all(settings: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of the settings with the values, which have dotted keys, laid over it in their order."""
+    merged = dict(settings)
+    copies = {id(merged): merged}  # Each section is copied once, however many values go into it.
     for dotted, value in values.items():
-        settings = _with(settings, dotted.split("."), value)
-    return settings
-
-
-def _with(settings: Any, keys: list[str], value: Any) -> Any:
-    if not keys:
-        return value
-    section = settings if isinstance(settings, dict) else {}
-    return section | {keys[0]: _with(section.get(keys[0]), keys[1:], value)}
+        *names, leaf = dotted.split(".")
+        check_depth(len(names), shown(dotted))
+        section = merged
+        for name in names:
+            inner = section.get(name)
+            if id(inner) not in copies:
+                section[name] = dict(inner) if isinstance(inner, dict) else {}
+                copies[id(section[name])] = section[name]
+            section = section[name]
+        section[leaf] = value
+    return merged

@@ -7,10 +7,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from xlm_models.errors import UserError
+from xlm_platform.quoting import quoted, shown
 from xlm_platform.settings.common import BaseJob, Bitext, Source
 from xlm_platform.settings.fields import Section
 
 _LISTS: dict[str, type[Section]] = {"data.text": Source, "data.valid": Source, "data.parallel": Bitext}
+_MOST_SENTENCES = 10
 
 
 class UnknownSetting(UserError):
@@ -18,12 +20,17 @@ class UnknownSetting(UserError):
 
 
 def explained(schema: type[BaseJob], error: ValidationError) -> UserError:
-    kind = UnknownSetting if any(one["type"] == "extra_forbidden" for one in error.errors()) else UserError
-    return kind("\n".join(_sentence(schema, one) for one in error.errors()))
+    """Return an error with a sentence for each of the first mistakes."""
+    mistakes = error.errors()
+    sentences = [_sentence(schema, mistake) for mistake in mistakes[:_MOST_SENTENCES]]
+    if len(mistakes) > _MOST_SENTENCES:
+        sentences.append(f"There are {len(mistakes) - _MOST_SENTENCES:,} more mistakes.")
+    kind = UnknownSetting if any(mistake["type"] == "extra_forbidden" for mistake in mistakes) else UserError
+    return kind("\n".join(sentences))
 
 
 def _sentence(schema: type[BaseJob], error: Mapping[str, Any]) -> str:
-    key = ".".join(part for part in error["loc"] if isinstance(part, str) and not part.startswith("["))
+    key = shown(".".join(part for part in error["loc"] if isinstance(part, str) and not part.startswith("[")))
     match error["type"]:
         case "extra_forbidden":
             return f"Unknown setting {key}. Did you mean {_nearest(schema, key)}?"
@@ -33,11 +40,11 @@ def _sentence(schema: type[BaseJob], error: Mapping[str, Any]) -> str:
             return f"{key} is required. `xlm init` writes examples."
         case "model_type":
             example = next(name for name in schema.sections()[key].written_keys() if name != "from")
-            return f"{key} should hold settings, such as {key}.{example}, but is {error['input']!r}."
-    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            return f"{key} should hold settings, such as {key}.{example}, but is {quoted(error['input'])}."
+    message = shown(error["msg"].removeprefix("Value error, ").removeprefix("Input "))
     if isinstance(error["input"], dict) and error["type"] == "value_error" and "." not in key:
         return f"Settings conflict: {message}."
-    return f"{key} is {error['input']!r}, but {message[0].lower()}{message[1:]}."
+    return f"{key} is {quoted(error['input'])}, but {message[0].lower()}{message[1:]}."
 
 
 def _nearest(schema: type[BaseJob], key: str) -> str:

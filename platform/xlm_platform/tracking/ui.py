@@ -51,7 +51,8 @@ def mlflow_server(uri: str, port: int, options: Sequence[str] = ()) -> Iterator[
             if server.poll() is None:
                 yield server
             if server.poll() is not None:
-                raise RuntimeError(without_secrets(f"MLflow's server stopped:\n{Path(log.name).read_text()[-2000:]}"))
+                output = without_secrets(Path(log.name).read_text(errors="replace"))
+                raise UserError(f"MLflow's server stopped. Its last words were:\n{output[-2000:].strip()}")
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)  # Its own group: the server and the worker that it started.

@@ -1,0 +1,18 @@
+"""Show what a user wrote inside a message: briefly, with no password, and with nothing that a terminal would obey."""
+
+from xlm_platform.uris import without_secrets
+
+_LONGEST = 200
+
+
+def shown(text: str) -> str:
+    """Return the text without its passwords, shortened, and with characters such as ESC written as escapes."""
+    text = without_secrets(text)  # First, since a password that has been cut in two is no longer recognised.
+    if len(text) > _LONGEST:
+        text = f"{text[:_LONGEST]}…"
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def quoted(value: object) -> str:
+    """Return a value as Python writes it, made fit for a message by `shown`."""
+    return shown(repr(value))
