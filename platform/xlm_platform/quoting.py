@@ -5,12 +5,17 @@ from xlm_platform.uris import without_secrets
 _LONGEST = 200
 
 
+def escaped(text: str) -> str:
+    """Return the text with each character that does not print, such as ESC, written as an escape."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def shown(text: str) -> str:
-    """Return the text without its passwords, shortened, and with characters such as ESC written as escapes."""
+    """Return the text without its passwords, shortened and escaped."""
     text = without_secrets(text)  # First, since a password that has been cut in two is no longer recognised.
     if len(text) > _LONGEST:
         text = f"{text[:_LONGEST]}…"
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return escaped(text)
 
 
 def quoted(value: object) -> str:

@@ -31,6 +31,8 @@ def pairs_of(cache, corpus, name):
     [
         OPUS | {"README": "about", "A.en-zu.ids": "1\n", "LICENSE": "free"},
         {"A.en-zu.en.gz": "\ufeff" + "\r\n".join(EN), "A.en-zu.zu.xz": [*ZU, "", ""]},
+        {"A.en-zu.en": "\r".join(EN), "A.en-zu.zu": ZU},
+        {"en-zu.tsv": "\r".join(TSV)},
         {"A.en-zu.en": EN[:30], "A.en-zu.zu": ZU[:30], "more/B.zu-en.en": EN[30:], "more/B.zu-en.zu": ZU[30:]},
         {"en-zu.tsv": ["", *(line + "\t" for line in TSV)], "corpus-stats.tsv": "a\tb"},
         {"opus.en-zu-train.en": EN, "opus.en-zu-train.zu": ZU, "opus.en-zu-test.en": SW, "opus.en-zu-test.zu": SW},

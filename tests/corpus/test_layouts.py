@@ -65,6 +65,8 @@ LAYOUTS = {
     "datatrove by language": ("sw", {"sw/00000.jsonl.gz": jsonl(metadata={})}),
     "a table": ("nan", {"big.jsonl": jsonl([text.replace("\n", "\r\n \n") for text in DOCUMENTS], lang="nan")}),
     "a file for each language": ("sw", {"sw.jsonl": ["\ufeff" + jsonl()[0], "", *jsonl()[1:]]}),
+    "JSON lines that end in CR": ("sw", {"sw.jsonl": "\r".join(jsonl())}),
+    "WikiExtractor's lines ending in CR": ("sw", {"AA/wiki_00": wiki().replace("\n", "\r")}),
     "a folder for each language": ("sw", {"sw/news.txt": "\n\n".join(DOCUMENTS)}),
 }
 

@@ -23,6 +23,10 @@ def ingested(*call):
     [
         b"\xef\xbb\xbf" + CLEAN,
         CLEAN.replace(b"\n", b"\r\n"),
+        CLEAN.replace(b"\n", b"\r"),
+        CLEAN.replace(b"\n", b"\r")[:-1],
+        CLEAN.replace(b"\n", b"\r") + b"\r" * 9 + b"\n",
+        CLEAN.replace(b"second line", b"second\rline"),
         CLEAN[:-1],
         CLEAN.replace("è".encode(), "e\u0300".encode()),
         CLEAN.replace(b" ", "\u00a0 ".encode()),
@@ -51,11 +55,12 @@ def test_a_broken_archive_is_named(tmp_path, suffix, kept):
     assert not list(tmp_path.glob("prepared/records/Ingested/*"))
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
 @pytest.mark.parametrize("block", [1, 7, 16])
-def test_the_size_of_a_read_changes_nothing(tmp_path, monkeypatch, block):
+def test_the_size_of_a_read_changes_nothing(tmp_path, monkeypatch, block, ending):
     expected = ingested(tmp_path / "whole", CLEAN * 3)[0]
     monkeypatch.setattr(formats, "BLOCK_BYTES", block)
-    text = ingested(tmp_path, (b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n")) * 3)[0]
+    text = ingested(tmp_path, (b"\xef\xbb\xbf" + CLEAN.replace(b"\n", ending)) * 3)[0]
     assert (text.digest, text.documents) == (expected.digest, 4)
 
 
@@ -87,6 +92,14 @@ def test_the_quick_check_misses_no_character():
 @given(st.lists(st.text("ae \t\u00a0\u0301\u0323\u093c\u094dनड़ୋୋé각\u11a8ａ\u0e38\u0e48\u05b0\u05bc", max_size=6)))
 def test_the_quick_check_misses_no_sequence(lines):
     assert_cleaned_as_unicodedata_would(lines)
+
+
+def test_a_file_of_cr_lines_may_be_compressed_and_longer_than_a_line_may_be(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_LINE_BYTES", 1000)
+    lines = sentences(300)
+    assert ingested(tmp_path, "\r".join(lines), "x.txt.gz")[1] == lines
+    with pytest.raises(UserError, match="line 301, is not UTF-8 at byte 4"):
+        ingested(tmp_path, "\r".join([*lines, "café"]).encode("latin-1"))
 
 
 def test_only_lf_ends_a_line(tmp_path):

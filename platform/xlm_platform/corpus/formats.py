@@ -8,19 +8,20 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO
 
 import pyarrow as pa
 
 from xlm_models.errors import UserError
 from xlm_platform.storage import Location
 
-MAX_LINE_BYTES = 1 << 28
+MAX_LINE_BYTES = 1 << 25  # Cleaning a line can take over twenty times its size.
+MAX_DOCUMENT_BYTES = 1 << 24  # For a row of Parquet or a <doc>, which are no lines.
 BLOCK_BYTES = 1 << 22
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}
 _COMPRESSED = re.compile(r"\.(xz|gz|bz2|zstd?)$", re.IGNORECASE)
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _BOM = "\ufeff".encode()
+_MOST_STRAY_CRS = 9  # In a file that is one line, closed by LF.
 
 
 @dataclass(frozen=True)
@@ -56,24 +57,47 @@ def opened(location: Location) -> Iterator[pa.NativeFile]:
 
 
 def read_blocks(location: Location) -> Iterator[Lines]:
-    """A few megabytes of whole lines at a time. Only LF, with an optional CR before it, ends a line."""
+    """Yield a few megabytes of whole lines at a time.
+
+    LF ends a line, with an optional CR before it. CR alone does so only in a file that has no LF to do it.
+    """
     first = 1
     try:
-        with opened(location) as file, _decompressed(file, location.base_name) as stream:
-            while block := stream.read(min(BLOCK_BYTES, MAX_LINE_BYTES)):
-                begun = len(block) - block.rfind(b"\n") - 1
-                block += (rest := stream.readline(MAX_LINE_BYTES + 1 - begun))
-                if begun + len(rest) > MAX_LINE_BYTES:
-                    raise _fault(
-                        location, first, block, len(block) - 1, f"is over {MAX_LINE_BYTES >> 20} MiB. Split it"
-                    )
-                lines = _split(location, first, block)
-                yield Lines(lines, first, file.tell())
-                first += len(lines)
+        for block, offset in _raw_blocks(location):
+            last_line = block.rfind(b"\n", 0, -1) + 1
+            if len(block) - last_line > MAX_LINE_BYTES:
+                raise _fault(location, first, block, last_line, f"is over {MAX_LINE_BYTES >> 20} MiB. Split it")
+            lines = _split(location, first, block)
+            yield Lines(lines, first, offset)
+            first += len(lines)
     except (OSError, EOFError, lzma.LZMAError) as error:
         raise UserError(
             f"Cannot read {location} past line {first - 1:,}: {error}. If it is cut off, fetch it again."
         ) from None
+
+
+def _raw_blocks(location: Location) -> Iterator[tuple[bytes, int]]:
+    """Yield blocks that end with a line, or just past the limit for one, each with the offset in the file."""
+    size = min(BLOCK_BYTES, MAX_LINE_BYTES)
+    with opened(location) as file, _decompressed(file, location.base_name) as stream:
+        block = stream.read(size) + stream.readline(MAX_LINE_BYTES + 1)
+        if not _lines_end_in_cr(block, is_whole_file=not stream.peek(1)):
+            while block:
+                yield block, file.tell()
+                block = stream.read(size) + stream.readline(MAX_LINE_BYTES + 1)
+            return
+    with opened(location) as file, _decompressed(file, location.base_name) as stream:
+        text = io.TextIOWrapper(stream, "latin-1", newline=None)  # This turns CR into LF, and keeps every other byte.
+        while characters := text.read(size) + text.readline(MAX_LINE_BYTES + 1):
+            yield characters.encode("latin-1"), file.tell()
+
+
+def _lines_end_in_cr(first_block: bytes, is_whole_file: bool) -> bool:
+    """Tell whether a file has CR and no LF, other than the one that an editor may have added at its end."""
+    first_lf = first_block.find(b"\n")
+    if first_lf < 0:
+        return b"\r" in first_block
+    return is_whole_file and first_lf == len(first_block) - 1 and first_block.count(b"\r") > _MOST_STRAY_CRS
 
 
 def numbered_lines(location: Location) -> Iterator[tuple[int, bytes, int]]:
@@ -116,7 +140,7 @@ def _fault(location: Location, first: int, block: bytes, place: int, problem: st
     return UserError(f"{location}, line {number:,}, {problem}.")
 
 
-def _decompressed(file: pa.NativeFile, name: str) -> IO[bytes]:
+def _decompressed(file: pa.NativeFile, name: str) -> io.BufferedReader:
     suffix = name.lower().rpartition(".")[2]
     if suffix == "xz":  # pyarrow has no xz.
         return io.BufferedReader(lzma.LZMAFile(file), 1 << 20)

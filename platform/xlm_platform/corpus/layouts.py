@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.codes import as_code, is_surely_a_code
+from xlm_platform.corpus.codes import as_code, check_code, is_surely_a_code
 from xlm_platform.corpus.formats import uncompressed
 from xlm_platform.corpus.listing import Listed
 
@@ -82,8 +82,8 @@ def recognise(file: Listed, language: str | None, folders: Collection[str]) -> R
         return Reading("text", language) if language and (plain or file.matched) and not _UNREAD.search(name) else None
     if suffix.lower() == "json" and not (published or file.matched or path != file.location.path):
         return None  # A description of the data, such as dataset_info.json.
-    if language or published:
-        return Reading(format_, language or published)
+    if code := language or published:
+        return Reading(format_, check_code(code, f"The name of {file.location}"))
     stem = without_split(stem)
     codes = _candidates([*parts, without_split(_SHARD_NUMBER.sub("", stem))])
     if format_ != "text":
@@ -94,7 +94,7 @@ def recognise(file: Listed, language: str | None, folders: Collection[str]) -> R
             "the file's name is the language, or write {path: FOLDER, language: CODE}."
         )
     code = next(iter(codes), stem if file.matched or not file.folders else None)
-    return Reading("text", code) if code else None
+    return Reading("text", check_code(code, f"The name of {file.location}")) if code else None
 
 
 def _candidates(names: Sequence[str]) -> list[str]:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.formats import Block, numbered_lines, tab_fields
+from xlm_platform.corpus.codes import check_code
+from xlm_platform.corpus.formats import BLOCK_BYTES, Block, numbered_lines, tab_fields
 from xlm_platform.corpus.sources import RawFile
 
-_PAIRS_AT_ONCE = 20_000
+_PAIR_COST = 64  # Short pairs take memory too.
 
 
 def read_opus(file: RawFile) -> Iterator[Block]:
@@ -60,9 +61,26 @@ def read_tsv(file: RawFile) -> Iterator[Block]:
 
 def _pair_blocks(file: RawFile, pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[Block]:
     """The side whose code sorts first comes first, so that corpora of either direction add up."""
-    wanted = (pair for pair in pairs if pair[0].strip() or pair[1].strip())
-    while some := list(itertools.islice(wanted, _PAIRS_AT_ONCE)):
+    for code in file.languages:
+        check_code(code, f"The name of {file.location}")
+    for some in _batches(pairs):
         first, second, offsets = map(list, zip(*some, strict=True))
         if file.languages[0] > file.languages[1]:
             first, second = second, first
         yield Block(first, offsets[-1], lengths=[1] * len(first), translations=second)
+
+
+def _batches(pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[list[tuple[bytes, bytes, int]]]:
+    """Group the pairs that have any text, a few megabytes at a time."""
+    batch = []
+    size = 0
+    for pair in pairs:
+        if pair[0].strip() or pair[1].strip():
+            batch.append(pair)
+            size += len(pair[0]) + len(pair[1]) + _PAIR_COST
+            if size >= BLOCK_BYTES:
+                yield batch
+                batch = []
+                size = 0
+    if batch:
+        yield batch

@@ -7,18 +7,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from xml.sax.saxutils import unescape
 
-import pyarrow as pa
-
 from xlm_models.errors import UserError
-from xlm_platform.corpus.formats import BLOCK_BYTES, Block, numbered_lines, opened, read_blocks
+from xlm_platform.corpus.codes import check_code
+from xlm_platform.corpus.formats import (
+    BLOCK_BYTES,
+    MAX_DOCUMENT_BYTES,
+    MAX_LINE_BYTES,
+    Block,
+    numbered_lines,
+    read_blocks,
+)
 from xlm_platform.corpus.pair_readers import read_opus, read_tsv
 from xlm_platform.corpus.sources import HOW_TO_NAME, RawFile
+from xlm_platform.quoting import shown
 from xlm_platform.storage import Location
 
 TEXT_FIELDS = ("text", "content")
 LANGUAGE_FIELDS = ("language", "lang", "language_code", "lang_code", "metadata.language")
 MAX_LANGUAGES = 10_000
-_PARQUET_ROWS = 256
 _WIKI_HOST = re.compile(r"https?://([\w-]+)\.wik[a-z]+\.org/")
 
 Document = tuple[str, bytes, int]  # Its language or "", its text, and how far the reading has come.
@@ -29,11 +35,15 @@ def read_text(file: RawFile) -> Iterator[Block]:
 
 
 def read_jsonl(file: RawFile) -> Iterator[Block]:
-    return _blocks(file, _documents(file, json_records(file.location), "line"))
+    return _blocks(file, _documents(file, json_records(file.location), "line", MAX_LINE_BYTES))
 
 
 def read_parquet(file: RawFile) -> Iterator[Block]:
-    return _blocks(file, _documents(file, _parquet_records(file), "row"))
+    from xlm_platform.corpus.parquet_rows import parquet_rows  # Parquet takes a while to import.
+
+    fields = [field for field in (file.text_field, file.language_field, *TEXT_FIELDS, *LANGUAGE_FIELDS) if field]
+    rows = parquet_rows(file.location, {*fields, *(field.partition(".")[0] for field in fields)})
+    return _blocks(file, _documents(file, rows, "row", MAX_DOCUMENT_BYTES))
 
 
 def read_wiki(file: RawFile) -> Iterator[Block]:
@@ -44,8 +54,9 @@ def read_wiki(file: RawFile) -> Iterator[Block]:
     def documents() -> Iterator[Document]:
         for number, page, offset in pages:
             host = None if file.languages else _WIKI_HOST.match(str(page.get("url")))
-            _, text = _document(file, page, "text", None, f"line {number:,}")
-            yield host[1] if host else "", unescape(text.decode()).encode(), offset
+            language = check_code(host[1], f"{file.location}, line {number:,},") if host else ""
+            _, text = _document(file, page, "text", None, "line", number)
+            yield language, unescape(text.decode()).encode(), offset
 
     return _blocks(file, documents())
 
@@ -74,82 +85,71 @@ def json_records(location: Location) -> Iterator[tuple[int, Mapping[str, Any], i
             yield number, record, offset
 
 
-def _parquet_records(file: RawFile) -> Iterator[tuple[int, Mapping[str, Any], int]]:
-    from pyarrow import parquet
-
-    number = 0
-    try:
-        with opened(file.location) as source:
-            table = parquet.ParquetFile(source, buffer_size=BLOCK_BYTES, pre_buffer=False)
-            fields = (file.text_field, file.language_field, *TEXT_FIELDS, *LANGUAGE_FIELDS)
-            columns = [
-                name for name in table.schema_arrow.names if any(f and name in (f, f.split(".")[0]) for f in fields)
-            ]
-            unread = dict.fromkeys(table.schema_arrow.names)  # So that a message can list them.
-            for batch in table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
-                for record in batch.to_pylist():
-                    number += 1
-                    yield (
-                        number,
-                        record if number > 1 else unread | record,
-                        file.size * number // table.metadata.num_rows,
-                    )
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"Cannot read {file.location} past row {number:,}: {error}. If it is cut off, fetch it again."
-        ) from None
-
-
 def _doc_elements(location: Location) -> Iterator[tuple[int, Mapping[str, Any], int]]:
     opened_at, url, body = 0, "", list[bytes]()
-    for number, line, offset in numbered_lines(location):
-        if not opened_at and line.strip():
-            if not line.startswith(b"<doc "):
-                raise UserError(f"{location}, line {number:,}, is outside any <doc>. Run WikiExtractor again.")
-            opened_at, url, body = number, line.partition(b' url="')[2].decode(), []
-        elif line.strip() == b"</doc>":
-            yield opened_at, {"url": url, "text": b"\n".join(body[1:]).decode()}, offset
-            opened_at = 0
-        else:
-            body.append(line)
+    for block in read_blocks(location):
+        for number, line in enumerate(block.lines, block.first):
+            if not opened_at:
+                if line.startswith(b"<doc "):
+                    opened_at, url, body = number, line.partition(b' url="')[2].decode(), []
+                elif line.strip():
+                    raise UserError(f"{location}, line {number:,}, is outside any <doc>. Run WikiExtractor again.")
+            elif line.strip() == b"</doc>":
+                yield opened_at, {"url": url, "text": b"\n".join(body[1:]).decode()}, block.offset
+                opened_at = 0
+            else:
+                body.append(line)
+        if opened_at and sum(map(len, body)) + len(body) > MAX_DOCUMENT_BYTES:
+            raise UserError(
+                f"{location}, line {opened_at:,}, opens a <doc> that is not closed within "
+                f"{MAX_DOCUMENT_BYTES >> 20} MiB. Run WikiExtractor again."
+            )
     if opened_at:
         raise UserError(f"{location} ends inside the <doc> of line {opened_at:,}. If it is cut off, extract it again.")
 
 
-def _documents(file: RawFile, records: Iterable[tuple[int, Mapping[str, Any], int]], unit: str) -> Iterator[Document]:
+def _documents(
+    file: RawFile, records: Iterable[tuple[int, Mapping[str, Any], int]], unit: str, max_bytes: int
+) -> Iterator[Document]:
     """The first record decides which of the usual fields hold the text and the language."""
     text_field, language_field = None, None
+    checked_codes = set()
     for number, record, offset in records:
         if not text_field:
             text_field = file.text_field or next((name for name in TEXT_FIELDS if name in record), TEXT_FIELDS[0])
             if not file.languages:
                 usual = (name for name in LANGUAGE_FIELDS if _field(record, name) is not ...)
                 language_field = file.language_field or next(usual, None)
-        language, text = _document(file, record, text_field, language_field, f"{unit} {number:,}")
+        language, text = _document(file, record, text_field, language_field, unit, number)
+        if len(text) > max_bytes:
+            raise UserError(f"{file.location}, {unit} {number:,}, is over {max_bytes >> 20} MiB. Split it.")
+        if language not in checked_codes:
+            checked_codes.add(check_code(language, f"{file.location}, {unit} {number:,},"))
         yield language, text, offset
 
 
 def _document(
-    file: RawFile, record: Mapping[str, Any], text_field: str, language_field: str | None, place: str
+    file: RawFile, record: Mapping[str, Any], text_field: str, language_field: str | None, unit: str, number: int
 ) -> tuple[str, bytes]:
     text, language = _field(record, text_field), _field(record, language_field) if language_field else ""
     if isinstance(language, list) and language:  # HPLT lists candidates, the likeliest first.
         language = language[0]
     if not isinstance(text, str | None):
         raise UserError(
-            f"{file.location}, {place}, has no text under {text_field!r}. Its fields are {', '.join(record)}. "
-            "Name the right one: [{path: PATH, text_field: NAME}]."
+            f"{file.location}, {unit} {number:,}, has no text under {text_field!r}. "
+            f"Its fields are {shown(', '.join(record))}. Name the right one: [{{path: PATH, text_field: NAME}}]."
         )
     if language_field and not (isinstance(language, str) and language.strip()):
         raise UserError(
-            f"{file.location}, {place}, has no language under {language_field!r}. Its fields are {', '.join(record)}. "
+            f"{file.location}, {unit} {number:,}, has no language under {language_field!r}. "
+            f"Its fields are {shown(', '.join(record))}. "
             "Write [{path: PATH, language_field: NAME}] or [{path: PATH, language: CODE}]."
         )
     try:
         return str(language).strip(), (text or "").replace("\0", " ").removeprefix("\ufeff").encode()
     except UnicodeEncodeError:
         raise UserError(
-            f"{file.location}, {place}, holds half of a surrogate pair, which is no text. Mend or delete it."
+            f"{file.location}, {unit} {number:,}, holds half of a surrogate pair, which is no text. Mend or delete it."
         ) from None
 
 
