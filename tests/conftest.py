@@ -1,9 +1,11 @@
 """Fixtures. They import late, because tests/gpu must run where only torch and transformers are installed."""
 
-import logging
 import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -25,18 +27,44 @@ def django_corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def s3():
-    """Makes URIs in a bucket of an S3 server on loopback."""
-    from moto.server import ThreadedMotoServer
+def s3_server():
+    """A WSGI application that acts as S3."""
+    from moto.server import DomainDispatcherApplication, create_backend_app
 
+    return DomainDispatcherApplication(create_backend_app)
+
+
+def _s3_options(address):
+    return f"?scheme=http&region=us-east-1&endpoint_override={address}"
+
+
+@pytest.fixture(scope="session")
+def s3(s3_server):
+    """Makes URIs in a bucket of an S3 server on loopback."""
+    from tests.servers import serving
     from xlm_platform.storage import Location
 
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-    options = f"?scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
-    Location.of(f"s3://bucket{options}&allow_bucket_creation=true").make_folder()
-    yield lambda path: f"s3://bucket/{path}{options}"
-    server.stop()
+    with serving(s3_server) as address:
+        Location.of(f"s3://bucket{_s3_options(address)}&allow_bucket_creation=true").make_folder()
+        yield lambda path: f"s3://bucket/{path}{_s3_options(address)}"
+
+
+@pytest.fixture(scope="session")
+def scoped_s3(s3_server, s3):
+    """Makes URIs in that bucket, with credentials that reach only what lies below org/team."""
+    from tests.servers import limited_to, serving
+
+    with serving(limited_to("org/team", s3_server)) as address:
+        yield lambda path: f"s3://bucket/org/team/{path}{_s3_options(address)}"
+
+
+@pytest.fixture(scope="session")
+def gcs():
+    """Makes URIs in a bucket of a stand-in for Google Cloud Storage. Anonymous access asks no metadata server."""
+    command = [sys.executable, "-m", "tests.gcs_server"]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdin=PIPE, stdout=PIPE, text=True) as server:
+        address = server.stdout.readline().strip()
+        yield lambda path: f"gs://anonymous@bucket/{path}?scheme=http&endpoint_override={address}&retry_limit_seconds=5"
 
 
 @pytest.fixture(scope="session")

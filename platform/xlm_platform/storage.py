@@ -17,11 +17,14 @@ from pyarrow import fs
 from pydantic import TypeAdapter
 
 from xlm_models.errors import UserError
+from xlm_platform import object_storage
+from xlm_platform.proxies import bypass_proxy_on_loopback
 from xlm_platform.uris import absolute, is_uri, without_secrets
 
 FORMAT_VERSION = 1
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # Of a network disk.
 Record = TypeVar("Record")
+_READS = 5  # Of a file that is replaced each time.
 
 
 def patiently(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15, 30, 60, 120, 300)) -> Record:
@@ -35,7 +38,11 @@ def patiently(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15,
 
 @dataclass(frozen=True)
 class Location:
-    """A file or folder. `name` is what users call it: an absolute path or a URI."""
+    """A file or folder. `name` is what users call it: an absolute path or a URI.
+
+    Each method means the same on a disk, on S3 and on Google Cloud Storage. But there a folder that was not made by
+    `make_folder` goes with its last file.
+    """
 
     filesystem: fs.FileSystem
     path: str
@@ -46,9 +53,14 @@ class Location:
         name = absolute(str(location), Path.cwd())
         if not is_uri(name):
             return cls(fs.LocalFileSystem(), name, name)
+        bypass_proxy_on_loopback()
         try:
             filesystem, path = fs.FileSystem.from_uri(name)
         except (pa.ArrowException, OSError) as error:
+            if "Cannot parse URI" in str(error) and without_secrets(name) != name:  # It would quote a character.
+                raise UserError(
+                    f"Cannot open {without_secrets(name)}. In a password, write / ? # @ as %2F %3F %23 %40."
+                ) from None
             raise UserError(without_secrets(f"Cannot open {name}: {error}")) from None
         return cls(filesystem, path.rstrip("/"), without_secrets(name).rstrip("/"))
 
@@ -70,10 +82,13 @@ class Location:
     @property
     def parent(self) -> "Location":
         name, mark, options = (self.name, "", "") if self.is_local else self.name.partition("?")
-        return Location(self.filesystem, self.path.rpartition("/")[0], f"{name.rpartition('/')[0]}{mark}{options}")
+        above = name.rstrip("/").rpartition("/")[0]
+        return Location(self.filesystem, self.path.rpartition("/")[0], f"{above}{mark}{options}")
 
     def info(self) -> fs.FileInfo:
-        return self.filesystem.get_file_info(self.path)
+        if self.is_local:
+            return self.filesystem.get_file_info(self.path)
+        return object_storage.describe(self.filesystem, self.path)
 
     def exists(self) -> bool:
         return self.info().type != fs.FileType.NotFound
@@ -82,23 +97,50 @@ class Location:
         return self.info().type == fs.FileType.Directory
 
     def children(self) -> list["Location"]:
-        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        return [self / name for name in sorted(info.base_name for info in found)]
+        """Return the files and folders directly inside, by name. What is no folder has none."""
+        try:
+            if self.is_local:
+                names = {child.name for child in Path(self.path).iterdir()}
+            else:
+                names = object_storage.child_names(self.filesystem, self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [self / name for name in sorted(names)]
 
     def make_folder(self) -> None:
         try:
-            self.filesystem.create_dir(self.path)
+            if self.is_local or "allow_bucket_creation=true" in self.name:
+                self.filesystem.create_dir(self.path)
+            else:
+                object_storage.make_folder(self.filesystem, self.path)
         except OSError as error:
             raise UserError(
                 f"Cannot write to {self}: {error}. Set storage to a folder that you can write to."
             ) from None
 
     def open(self) -> pa.NativeFile:
-        return self.filesystem.open_input_file(self.path)
+        """Open the file for reading.
+
+        On Google Cloud Storage pyarrow asks for the file's version, and later for its content. If that fails, as when
+        the version has been replaced, it only calls the file closed.
+        """
+        for _ in range(_READS):
+            file = self.filesystem.open_input_file(self.path)
+            if not file.closed:
+                return file
+        raise OSError(errno.EIO, "The storage lists this file, and does not give its content", self.name)
 
     def read(self) -> bytes:
-        with self.open() as file:
-            return file.read()
+        """Return the whole file. If it is replaced meanwhile, NFS may lose the old one, and the new one is read."""
+        reads_left = _READS
+        while True:
+            with self.open() as file:
+                try:
+                    return file.read()
+                except OSError as error:
+                    reads_left -= 1
+                    if error.errno not in (errno.ENOENT, errno.ESTALE) or not reads_left:
+                        raise
 
     def write(self, content: bytes | pa.Buffer) -> None:
         """The file appears whole or not at all: by a rename on a disk, by nature on object storage."""
@@ -124,19 +166,27 @@ class Location:
             ) from None
 
     def remove(self) -> None:
-        if self.is_folder():
-            self.filesystem.delete_dir(self.path)
-        elif self.exists():
-            self.filesystem.delete_file(self.path)
+        """Remove a file, or a folder with all that is in it, if it is there."""
+        kind = self.info().type
+        with suppress(FileNotFoundError):  # Google Cloud Storage says so last, of a folder that has no marker.
+            if kind == fs.FileType.Directory:
+                self.filesystem.delete_dir(self.path)
+            elif kind != fs.FileType.NotFound:
+                self.filesystem.delete_file(self.path)
 
     def move_to(self, target: "Location") -> None:
-        """Rename a folder of files. Object storage has no folders, so there the files move one by one."""
+        """Give a file or a folder a name that is not taken. On object storage a folder's files move one by one."""
+        if not self.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.name)
+        if target.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target.name)
         if self.is_local:
+            target.parent.make_folder()
+        if self.is_local or not self.is_folder():
             self.filesystem.move(self.path, target.path)
-            return
-        for file in self.children():
-            self.filesystem.move(file.path, (target / file.base_name).path)
-        self.remove()
+        else:
+            object_storage.move_files(self.filesystem, self.path, target.path)
+            self.remove()
 
     def write_record(self, record: Any) -> None:
         """Store a dataclass as JSON, with the format's version."""

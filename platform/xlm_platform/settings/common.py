@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Discriminator, Tag, field_validator, model_validator
 
+from xlm_models.errors import UserError
 from xlm_platform.layout import TAKEN
+from xlm_platform.quoting import shown
 from xlm_platform.settings.fields import NUMBER, Code, Count, Section, Text, Whole, listed
-from xlm_platform.uris import scrubbed
+from xlm_platform.uris import is_uri, scrubbed
 
 if TYPE_CHECKING:
     from xlm_platform.storage import Location
+
+_STORAGE_SCHEMES = ("file://", "s3://", "gs://", "gcs://")  # Those on which leases, listings and moves are tested.
 
 
 class Files(Section):
@@ -99,6 +103,17 @@ class BaseJob(Section):
         if name.lower() in TAKEN:
             raise ValueError("is taken by the storage's own files; choose another")
         return name
+
+    @field_validator("storage")
+    @classmethod
+    def _has_a_tested_scheme(cls, storage: str) -> str:
+        """Raise UserError and not ValueError, since commands that take a bare storage make their job directly."""
+        if is_uri(storage) and not storage.startswith(_STORAGE_SCHEMES):
+            raise UserError(
+                f"storage is {shown(storage)}, but should be a folder, or on s3:// or gs://. "
+                "A corpus can be read from anywhere that pyarrow reaches."
+            )
+        return storage
 
     @property
     def root(self) -> "Location":
