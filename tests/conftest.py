@@ -118,3 +118,17 @@ def django_bitext(tmp_path_factory):
 def xlm_job(small_job, django_bitext):
     """The same with XLM's recipe and bitext."""
     return lambda name, *overrides: small_job(name, "recipe=xlm", f"data.parallel={django_bitext}", *overrides)
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """Sets a proxy and no `no_proxy`, and gives the list of the requests that reach it."""
+    from tests.servers import recording_proxy
+
+    with recording_proxy() as (variables, heard):
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "")  # So that what the test writes there is undone.
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield heard

@@ -39,3 +39,16 @@ def limited_to(prefix, s3):
         return denied(environ, start_response)
 
     return application
+
+
+@contextmanager
+def recording_proxy():
+    """Give the variables that send all traffic to a proxy, and the list of what that proxy is asked for."""
+    heard = []
+
+    def application(environ, start_response):
+        heard.append(f"{environ['REQUEST_METHOD']} {environ['RAW_URI']}")
+        return Response(status=403)(environ, start_response)
+
+    with serving(application) as address:
+        yield dict.fromkeys(["http_proxy", "https_proxy"], f"http://{address}"), heard

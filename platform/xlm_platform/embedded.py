@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import tempfile
@@ -13,7 +14,9 @@ from typing import Any
 
 import psutil
 
+from xlm_models.errors import UserError
 from xlm_platform.processes import kill_all, mentions, with_descendants
+from xlm_platform.proxies import bypass_proxy_on_loopback
 
 _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 
@@ -46,9 +49,10 @@ def close_to_the_outside(stack: ExitStack, scratch: str) -> str:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
+    bypass_proxy_on_loopback()
     stack.enter_context(environment(closed | _RESTFUL))
     stack.enter_context(ray_constant("ENABLE_RAY_CLUSTER", False))
-    stack.enter_context(_apart_from_the_cloud(Path(scratch)))
+    stack.enter_context(_sheltered_daemons(Path(scratch)))
     from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
     forget_token = AuthenticationTokenLoader.instance().reset_cache
@@ -57,28 +61,53 @@ def close_to_the_outside(stack: ExitStack, scratch: str) -> str:
     return token
 
 
-def _apart_from_the_cloud(home: Path) -> AbstractContextManager[None]:
-    """Ray's dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds this file."""
+def _sheltered_daemons(home: Path) -> AbstractContextManager[None]:
+    """Change how Ray starts its daemons, in two ways.
+
+    The dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds a certain file.
+    And a dropped ssh sends SIGHUP to the whole process group, while the command still needs its workers to save.
+    """
     from ray._private import ray_constants, services
 
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    start, own = services.start_ray_process, {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    start = services.start_ray_process
+    private_home = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
 
     def start_process(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_DASHBOARD:
-            options["env_updates"] = (options.get("env_updates") or {}) | own
-        return start(command, kind, *arguments, **options)
+            options["env_updates"] = (options.get("env_updates") or {}) | private_home
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})  # The daemon and its workers inherit this.
+        try:
+            return start(command, kind, *arguments, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     return _replaced(services, "start_ray_process", start_process)
 
 
 def start_embedded(stack: ExitStack, scratch: str) -> None:
-    """`stack` ends it."""
+    """Start a Ray that ends with `stack`."""
     close_to_the_outside(stack, scratch)
     import ray
 
     stack.callback(_shut_down, scratch, psutil.Process().children())
-    ray.init("local", include_dashboard=False, logging_level=logging.INFO, _temp_dir=scratch)
+    with starting_ray(scratch):
+        ray.init("local", include_dashboard=False, logging_level=logging.INFO, _temp_dir=scratch)
+
+
+@contextmanager
+def starting_ray(scratch: str) -> Iterator[None]:
+    """If the block fails to start a node, end what it did start, and raise UserError."""
+    older_children = psutil.Process().children()
+    try:
+        yield
+    except Exception as error:  # Ray raises a bare Exception when its start times out.
+        kill_all([process for daemon in _daemons(scratch, older_children) for process in with_descendants(daemon)])
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(
+            f"Ray did not start: {cause}\nThis machine's load is {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores. "
+            "If it is busy, run the command again when it is less so."
+        ) from error
 
 
 @contextmanager
@@ -116,9 +145,13 @@ def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
     """`ray.shutdown` ends Ray's daemons and leaves their workers to notice, which a busy one does not."""
     import ray
 
-    daemons = [child for child in set(psutil.Process().children()) - set(older_children) if mentions(child, scratch)]
+    daemons = _daemons(scratch, older_children)
     started = [process for daemon in daemons for process in with_descendants(daemon)]
     # Ray would wait a second for each of these, which have nothing to finish.
     kill_all([daemon for daemon in daemons if mentions(daemon, "/dashboard.py") or mentions(daemon, "/monitor.py")])
     ray.shutdown()
     kill_all(started)
+
+
+def _daemons(scratch: str, older_children: list[psutil.Process]) -> list[psutil.Process]:
+    return [child for child in set(psutil.Process().children()) - set(older_children) if mentions(child, scratch)]

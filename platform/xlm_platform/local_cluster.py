@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from xlm_models.errors import UserError
-from xlm_platform.embedded import close_to_the_outside, environment, scratch_folder
+from xlm_platform.embedded import close_to_the_outside, environment, scratch_folder, starting_ray
 from xlm_platform.processes import kill_all, with_descendants
 from xlm_platform.tracking.ui import is_listening, mlflow_server
 from xlm_platform.uris import SQLITE
@@ -46,7 +46,7 @@ class LocalCluster:
     def add_node(self, **settings: Any) -> Any:
         """With a folder of its own, or it would unpack a job's files over those that another node is using."""
         own = {"num_cpus": self.cpus, "temp_dir": f"{self.variables['RAY_TMPDIR']}/{uuid.uuid4().hex[:3]}"}
-        with environment(self.variables):
+        with environment(self.variables), starting_ray(self.variables["RAY_TMPDIR"]):
             return self.ray.add_node(node_ip_address="127.0.0.1", **own | settings)
 
 

@@ -9,7 +9,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +17,9 @@ from typing import Any
 
 import xlm_models
 from xlm_models.errors import UserError
+from xlm_platform.console import note
 from xlm_platform.embedded import environment
+from xlm_platform.proxies import bypass_proxy_on_loopback
 from xlm_platform.settings.common import BaseJob
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
@@ -27,6 +29,12 @@ from xlm_platform.uris import is_uri, scrubbed, without_secrets
 COMMANDS = ("prepare", "train", "tune", "finetune")
 _ADDRESS = "RAY_API_SERVER_ADDRESS"
 _SECONDS_TO_SAVE = 600  # After `xlm jobs stop`. Ray's own default is 3.
+_RECONNECT_SECONDS = 2.0
+_RECONNECTS = 150
+
+
+class Unreachable(UserError):
+    """Ray's dashboard does not answer. It may again in a moment."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,7 @@ class Jobs:
             raise UserError("--address should be the URL of Ray's dashboard, such as http://127.0.0.1:8265.")
         from ray.job_submission import JobSubmissionClient
 
+        bypass_proxy_on_loopback()
         with self._plain_words(), environment({_ADDRESS: self.address}):  # Else RAY_ADDRESS would win over ours.
             self.client = JobSubmissionClient(self.address)
 
@@ -118,18 +127,26 @@ class Jobs:
             return self.client.get_job_logs(job_id)
 
     def follow(self, job_id: str, write: Callable[[str], object] | None = None) -> RayJob:
-        """Gives the log to `write`, by default standard error, until the job ends."""
+        """Give the log to `write`, by default standard error, until the job ends. Reconnect as needed."""
+        from xlm_platform.job_log import tail_log
 
-        import asyncio
-
-        async def tail() -> None:
-            async for text in self.client.tail_job_logs(job_id):
-                (write or sys.stderr.write)(text)
-
+        write = write or sys.stderr.write
         self.get(job_id)
-        with self._plain_words():
-            asyncio.run(tail())
-        return self.wait(job_id)
+        written = 0
+        while True:
+            for text in tail_log(self.client, job_id, skip=written):
+                write(text)
+                written += len(text)
+            job = self._get_when_reachable(job_id)
+            if job.exit_code is not None:
+                break
+            time.sleep(_RECONNECT_SECONDS)
+        rest = ""  # The connection may have dropped just before the end.
+        with suppress(UserError):  # The log goes with the node that ran the job.
+            rest = self.logs(job_id)[written:]
+        if rest:
+            write(rest)
+        return job
 
     def stop(self, job_id: str) -> RayJob:
         """Waits while the job saves."""
@@ -142,22 +159,52 @@ class Jobs:
             time.sleep(0.5)
         return job
 
-    @contextmanager
-    def _plain_words(self) -> Iterator[None]:
-        from aiohttp import ClientError
-        from ray.exceptions import AuthenticationError
+    def _get_when_reachable(self, job_id: str) -> RayJob:
+        for attempt in range(_RECONNECTS):
+            with suppress(Unreachable):
+                return self.get(job_id)
+            if attempt == 0:
+                note(f"Ray does not answer. Trying again for {_RECONNECTS * _RECONNECT_SECONDS / 60:.0f} minutes.")
+            time.sleep(_RECONNECT_SECONDS)
+        return self.get(job_id)
+
+    def _explain_missing_token(self) -> UserError:
+        """Ray's client stops for want of a token before it has asked anyone. So ask, without one."""
+        import requests
 
         address = without_secrets(self.address)
         try:
+            answer = requests.get(f"{self.address}/api/jobs/", timeout=30)
+        except OSError:
+            return self._unreachable()
+        if answer.status_code in (401, 403):
+            return UserError(f"Ray at {address} wants its token. Set RAY_AUTH_TOKEN_PATH to the file that holds it.")
+        if answer.ok:
+            return UserError(f"The server at {address} uses no token. If it is Ray, set RAY_AUTH_MODE=disabled.")
+        return UserError(
+            f"The server at {address} answers {answer.status_code}, so it may not be Ray. Check --address."
+        )
+
+    def _unreachable(self) -> Unreachable:
+        return Unreachable(
+            f"Cannot reach Ray at {without_secrets(self.address)}. Check --address, or start a cluster with "
+            "`xlm cluster`. Jobs that run there go on."
+        )
+
+    @contextmanager
+    def _plain_words(self) -> Iterator[None]:
+        from ray.exceptions import AuthenticationError
+
+        try:
             yield
         except AuthenticationError:
-            raise UserError(
-                f"Ray at {address} wants its token. Set RAY_AUTH_TOKEN_PATH to the file that holds it."
-            ) from None
-        except (OSError, ClientError):
-            raise UserError(f"Cannot reach Ray at {address}. Check --address. Jobs that run there go on.") from None
+            raise self._explain_missing_token() from None
+        except OSError:
+            raise self._unreachable() from None
         except RuntimeError as error:
-            raise UserError(without_secrets(f"Ray at {address} says: {str(error).strip().splitlines()[-1]}")) from None
+            from_a_gateway = re.search(r"status code 50[234]", str(error))
+            kind = Unreachable if from_a_gateway else UserError
+            raise kind(without_secrets(f"Ray at {self.address} says: {str(error).strip().splitlines()[-1]}")) from None
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xlm_models.errors import UserError
+from xlm_platform.proxies import bypass_proxy_on_loopback
 from xlm_platform.settings.common import BaseJob
 from xlm_platform.tracking.server import QUIET
 from xlm_platform.tracking.store import follow_move, tracking_uri
@@ -38,6 +39,7 @@ def mlflow_server(uri: str, port: int, options: Sequence[str] = ()) -> Iterator[
     """It listens by the time that the block begins."""
     if is_listening(port):
         raise UserError(f"Port {port} is in use. Choose another with --port.")
+    bypass_proxy_on_loopback()
     # The URI may hold a password, which a command line would show to every user of the machine.
     variables = QUIET | os.environ | {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
