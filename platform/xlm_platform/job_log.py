@@ -1,6 +1,7 @@
 """The log of a Ray job as it grows, over a websocket that may drop at any time."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ def tail_log(client: Any, job_id: str, skip: int) -> Iterator[str]:
 
     Ray sends the log from its beginning to each new connection.
     """
+    logging.getLogger(type(client).__module__).addFilter(_is_worth_showing)
     pieces = client.tail_job_logs(job_id)
 
     async def next_piece() -> str:
@@ -26,3 +28,8 @@ def tail_log(client: Any, job_id: str, skip: int) -> Iterator[str]:
             if new := piece[skip:]:
                 yield new
             skip = max(0, skip - len(piece))
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Ray's client would report each closed connection in the middle of the job's own log."""
+    return not record.getMessage().startswith("WebSocket closed")
