@@ -29,8 +29,7 @@ def test_other_hosts_keep_their_proxy(proxy):
 @pytest.mark.parametrize("name", ["no_proxy", "NO_PROXY"])
 def test_what_the_user_listed_stays(proxy, monkeypatch, name):
     monkeypatch.setenv(name, "a.invalid, b.invalid")
-    bypass_proxy_on_loopback()
-    once = os.environ["no_proxy"]
+    once = bypass_proxy_on_loopback()["no_proxy"]
     bypass_proxy_on_loopback()
     assert os.environ["no_proxy"] == os.environ["NO_PROXY"] == once
     hosts = ("a.invalid", "b.invalid", "127.0.0.1:80", "c.invalid")
