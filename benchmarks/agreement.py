@@ -12,7 +12,7 @@ from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.losses import bits_per_byte
 from xlm_platform.evaluate.spans import choose_spans
 from xlm_platform.evaluate.transfer import retrieval, usual_layer
-from xlm_platform.train.pretrained import load_any
+from xlm_platform.train.pretrained import load_model
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     spans = {code: choose_spans([own for own, _ in pairs], arguments.spans) for code, pairs in aligned.items()}
     print("| model | language | bits per byte | retrieval |\n|---|---|--:|--:|")
     for name in arguments.models:
-        model = load_any(name)
+        model = load_model(name)
         found = retrieval(model, aligned, usual_layer(model))
         results.append({code: (bits_per_byte(model, spans[code], code), found[code]["accuracy"]) for code in aligned})
         for code, (bits, accuracy) in results[-1].items():

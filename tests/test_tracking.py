@@ -19,9 +19,10 @@ from xlm_models.errors import UserError
 from xlm_platform.settings.common import BaseJob
 from xlm_platform.storage import Location
 from xlm_platform.tracking.store import follow_move, tracking_uri
-from xlm_platform.tracking.tracker import Tracker
+from xlm_platform.tracking.tracker import MOST_CHARTED, Tracker
 from xlm_platform.train.events import Saved
 from xlm_platform.train.logbook import log_event
+from xlm_platform.train.retention import Retention
 from xlm_platform.train.worker import work
 
 

@@ -152,7 +152,7 @@ def demo_search(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") 
 
 
 def load_model(model: str | Path) -> Pretrained:
-    """A run, a checkpoint, an exported folder or a hub name, ready for `fill_mask`, `embed` and `generate`."""
+    """Load a run, checkpoint, exported folder or hub name, for `fill_mask`, `embed`, `generate` or `predict`."""
     from xlm_platform.train import pretrained
 
     return pretrained.load_model(model)

@@ -15,7 +15,7 @@ from xlm_platform.evaluate.transfer import Results, probe, retrieval, usual_laye
 from xlm_platform.evaluate.unseen import unseen_texts
 from xlm_platform.settings.finetuning import TaskData
 from xlm_platform.train.lineage import training_texts
-from xlm_platform.train.pretrained import check_target, load_any, load_model, write_export
+from xlm_platform.train.pretrained import check_target, load_model, write_export
 from xlm_platform.train.run import Run
 from xlm_platform.train.start import inherited
 from xlm_platform.train.stored_model import find_model
@@ -77,7 +77,7 @@ def evaluate(
         find_model(name, weights=False)
 
     def scored(name: str) -> Scored:
-        model = load_any(name)
+        model = load_model(name)
         results = score(model, depth := usual_layer(model) if layer is None else layer)
         names = dict.fromkeys(name for own in results.values() for name in own)
         mean = {name: statistics.fmean(own[name] for own in results.values() if name in own) for name in names}

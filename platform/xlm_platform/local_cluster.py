@@ -15,7 +15,7 @@ from xlm_models.errors import UserError
 from xlm_platform.embedded import close_to_the_outside, environment, scratch_folder, starting_ray
 from xlm_platform.processes import kill_all, with_descendants
 from xlm_platform.tracking.ui import is_listening, mlflow_server
-from xlm_platform.uris import SQLITE
+from xlm_platform.uris import SQLITE, url_escaped
 
 
 @dataclass
@@ -41,7 +41,8 @@ class LocalCluster:
 
     def start_mlflow(self) -> None:
         artifacts = ["--artifacts-destination", str(self.folder / "mlflow-artifacts")]
-        self.mlflow.enter_context(mlflow_server(f"{SQLITE}{self.folder}/mlflow.db", self.mlflow_port, artifacts))
+        database = f"{SQLITE}{url_escaped(str(self.folder))}/mlflow.db"
+        self.mlflow.enter_context(mlflow_server(database, self.mlflow_port, artifacts))
 
     def add_node(self, **settings: Any) -> Any:
         """With a folder of its own, or it would unpack a job's files over those that another node is using."""

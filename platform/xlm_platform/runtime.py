@@ -18,6 +18,7 @@ from xlm_platform.console import keeping_the_terminal, note
 from xlm_platform.embedded import environment, ray_constant, scratch_folder, start_embedded
 from xlm_platform.layout import LOGS
 from xlm_platform.mapping import Work, tracked
+from xlm_platform.proxies import bypass_proxy_on_loopback
 from xlm_platform.storage import Location
 from xlm_platform.uris import without_secrets
 
@@ -122,7 +123,9 @@ class Runtime:
             if address != "auto":  # Ray would try a head that is down for minutes, in silence.
                 host, _, port = address.rpartition(":")
                 socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-            ray.init(address)
+            no_proxy = bypass_proxy_on_loopback()  # Ray Train's own actors send the token to the dashboard.
+            with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):  # A submitted job may have a no_proxy too.
+                ray.init(address, runtime_env={"env_vars": no_proxy} if no_proxy else None)
         except (OSError, ray.exceptions.AuthenticationError) as error:
             raise UserError(
                 f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."

@@ -61,7 +61,7 @@ def show_finetuned(result: Finetuned) -> None:
     mean += [_with_spread(one.mean, one.spread) for one in baselines]
     table(["language", metric, "gap", *others, *result.baselines], [*rows, mean])
     seeds = f"± is the standard deviation over {len(result.seeds)} seeds" if result.spread is not None else "One seed"
-    out.print(f"\nPercentages. gap: below the source language. {seeds}.")
+    out.print(f"\nPercentages, on the {result.split} examples. gap: below the source language. {seeds}.")
     for warning in (warning for one in (result, *baselines) for warning in one.warnings):
         out.print(warning)
     out.print(f"Run: {result.run}")

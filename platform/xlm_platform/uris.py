@@ -38,6 +38,11 @@ def absolute(location: str, base: Path) -> str:
     return location if is_uri(location) else os.path.normpath(base / Path(location).expanduser())
 
 
+def url_escaped(path: str) -> str:
+    """SQLAlchemy and MLflow read even a plain path as a URL, in which these three characters have a meaning."""
+    return path.replace("%", "%25").replace("?", "%3F").replace("#", "%23")
+
+
 def without_secrets(text: str) -> str:
     """Drop `user:password@` from each URI in the text, and the value of an option such as `password=`.
 

@@ -1,7 +1,8 @@
 """Fine-tuning without Ray, against transformers' classes for the same tasks."""
 
+import json
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -14,21 +15,24 @@ from tests.models.helpers import LAYOUTS, on_ranks, random_model, small_config
 from tests.train.helpers import after, losses
 from xlm_models.batch import IGNORED
 from xlm_models.config import Task
+from xlm_models.errors import UserError
 from xlm_models.huggingface.folder import load_folder, save_folder
 from xlm_models.huggingface.weights import to_hf_weights
 from xlm_models.step import as_tensor
 from xlm_models.tasks import TaskModel
 from xlm_platform import api
 from xlm_platform.evaluate.metrics import measure
+from xlm_platform.evaluate.scoring_version import SCORING_VERSION
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.task_formats import Example
 from xlm_platform.finetune import worker
-from xlm_platform.finetune.records import FinetuneRecord, outcomes_in, usable
+from xlm_platform.finetune.records import FinetuneRecord, outcomes_in, pending_trials, usable
 from xlm_platform.finetune.results import Outcome, Trial, table_of, trials_of
 from xlm_platform.finetune.rows import batch_of, task_rows
 from xlm_platform.layout import FINETUNING
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
+from xlm_platform.storage import Location
 from xlm_platform.train.events import Progress, Validated
 
 TEXTS = [("Enter a valid date.", "It is required"), ("a", "This field " * 30), ("One two three " * 9, "four five " * 9)]
@@ -99,15 +103,25 @@ def test_a_word_is_answered_on_a_piece_that_spells_it_and_its_mark_is_trained_to
     assert (pieces, row.labels, row.answers) == (["▁the", "误", "▁the", "▁"], (0, 1, 0, 1), 3)
 
 
-def test_tags_that_were_scored_on_marks_are_reported_but_never_mixed_with_new_ones():
+@pytest.mark.parametrize(("stored_as", "version"), [({}, 0), ({"skips_marks": False}, 0), ({"skips_marks": True}, 1)])
+def test_tags_scored_by_an_earlier_rule_are_reported_but_never_mixed_with_new_ones(tmp_path, stored_as, version):
+    run = Location.of(str(tmp_path))
     trials = [Trial(f"seed{seed}", "m", "m", "weights", seed, [], []) for seed in range(2)]
-    old, new = ({t.name: Outcome(t, 1, 1.0, {}, {}, 1.0, skips) for t in trials} for skips in (False, True))
+    fields = {"trial": asdict(trials[0]), "step": 1, "dev": 1, "languages": {}, "only_answers": {}}
+    write_files(
+        tmp_path, {"seed0/outcome.json": json.dumps(fields | stored_as | {"tokens_per_second": 1, "version": 1})}
+    )
     tagging, topics = Task("tagging", ()), Task("classification", ())
-    assert usable(old, trials, tagging) == old
-    assert usable({"seed0": old["seed0"]}, trials, tagging) == {}
-    assert list(usable({"seed0": old["seed0"], "seed1": new["seed1"]}, trials, tagging)) == ["seed1"]
-    assert list(usable({"seed0": old["seed0"]}, trials, topics)) == ["seed0"]
-    assert usable(new, [replace(trials[0], identity="other")], topics) == {}
+
+    assert outcomes_in(run)["seed0"].scoring_version == version
+    assert pending_trials(run, trials[:1], tagging) == []
+    assert pending_trials(run, trials, topics) == trials[1:]
+    assert usable(outcomes_in(run), [replace(trials[0], identity="other")]) == {}
+    if version == SCORING_VERSION:
+        assert pending_trials(run, trials, tagging) == trials[1:]
+    else:
+        with pytest.raises(UserError, match="earlier rule"):
+            pending_trials(run, trials, tagging)
 
 
 def job_for(folder, model, *overrides):

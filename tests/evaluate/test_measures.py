@@ -23,7 +23,7 @@ from xlm_platform.evaluate import losses, unseen
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.train.events import Measured
-from xlm_platform.train.pretrained import load_any
+from xlm_platform.train.pretrained import load_model
 
 
 def retrieved_by_transformers(folder, own, english, layer):
@@ -139,7 +139,7 @@ def test_pieces_are_scored_from_left_to_right(pretrained, bert, tmp_path, kind):
         masked = row.clone()
         masked[0, place:end] = tokenizer.mask_token_id
         nats -= theirs(masked).logits[0, place].log_softmax(-1)[row[0, place]].item()
-    assert losses.bits_per_byte(load_any(str(folder)), [Span("a bad ", "zebra", " is")], "") == pytest.approx(
+    assert losses.bits_per_byte(load_model(str(folder)), [Span("a bad ", "zebra", " is")], "") == pytest.approx(
         nats / math.log(2) / 5, rel=1e-4
     )
 

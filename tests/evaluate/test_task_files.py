@@ -183,7 +183,7 @@ def test_with_no_labelled_test_the_choice_is_not_made_on_what_is_reported(tmp_pa
             "4 of the 4 test examples in en",
         ),
         ({"train.csv": ["text,label", '"open,x', "b,y"]}, {}, "line 2, has a quote"),
-        ({"train.txt": "a O\rb O\r"}, {}, "CR alone"),
+        ({"train.txt": "a O\rb O\rc O\n"}, {}, "CR alone"),
         ({"train.tsv": ["tweet\tlabel", "a\tx", "b\ty"]}, {}, "no known layout"),
         ({"train.tsv": ["label\ttweet", "x\ta", "y\tb"]}, {}, "no known layout"),
         ({"train.tsv": ["tweet\tmood", *["a\tx", "b\ty"] * 10]}, {}, "no known layout"),

@@ -39,9 +39,7 @@ class Shell:
         }
         plain.pop("CI", None)  # MLflow is quiet under CI by itself.
         proxies = dict.fromkeys(["http_proxy", "https_proxy"], f"http://127.0.0.1:{self.proxy.getsockname()[1]}")
-        self.env = (
-            plain | proxies | {"no_proxy": "127.0.0.1,localhost", "TMPDIR": str(long_temp), "XLM_TEST_MARK": self.mark}
-        )
+        self.env = plain | proxies | {"TMPDIR": str(long_temp), "XLM_TEST_MARK": self.mark}
         (folder / "job.yaml").write_text(job.model_dump_json(exclude_unset=True))
 
     def start(self, *arguments):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xlm_platform.corpus.bundles import Bundle, bundled, files_to_bundle, fingerprint_files
 from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.ingest import Ingested, already_ingested, finished_rounds, ingest
+from xlm_platform.corpus.readers import READERS
 from xlm_platform.corpus.sources import RawFile
 from xlm_platform.mapping import Map, Work, fill
 
@@ -44,6 +45,14 @@ def ingest_all(files: Sequence[RawFile | Bundle], cache: Cache, run: Map) -> Res
         rounds[index] += [one.offset for one in finished_rounds(cache, files[index], len(rounds[index]))]
         return max(rounds[index], default=0)
 
+    _refuse_huge_record([files[index] for index, found in known.items() if found is None])
     work = Work("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
     read = fill(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
     return list(zip(files, read.values(), strict=True))
+
+
+def _refuse_huge_record(unread: Sequence[RawFile | Bundle]) -> None:
+    """Read the first block of the largest file, so that a file that is one huge record is refused before Ray starts."""
+    if files := [file for file in unread if isinstance(file, RawFile)]:
+        largest = max(files, key=lambda file: file.size)
+        next(READERS[largest.format](largest), None)

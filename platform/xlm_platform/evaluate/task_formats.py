@@ -9,6 +9,7 @@ from typing import Any
 
 from xlm_models.config import TaskKind
 from xlm_models.errors import UserError
+from xlm_platform.corpus.codes import check_code
 from xlm_platform.corpus.formats import numbered_lines, tab_fields, uncompressed
 from xlm_platform.corpus.readers import json_records
 from xlm_platform.storage import Location
@@ -129,6 +130,8 @@ def _example(
 ) -> list[Example]:
     if not (label := str(label).strip()):
         raise UserError(f"{location}, line {number:,}, has no label.")
+    if language:
+        check_code(str(language), f"{location}, line {number:,},")
     cleaned = tuple(" ".join(str(text).split()) for text in texts)
     return [] if label == _NO_MAJORITY else [Example(cleaned, (_SAME_LABEL.get(label, label),), language)]
 

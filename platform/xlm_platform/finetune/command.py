@@ -21,9 +21,10 @@ from xlm_platform.layout import FINETUNING
 from xlm_platform.lease import Lease
 from xlm_platform.runtime import Runtime
 from xlm_platform.settings.finetuning import FinetuneJob
-from xlm_platform.tracking.tracker import Tracker, job_parameters, metric_name
+from xlm_platform.tracking.tracker import Tracker, job_parameters
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
 from xlm_platform.train.fixed import refuse_changes
+from xlm_platform.train.holds import holding
 from xlm_platform.train.stored_model import BEST, Best
 from xlm_platform.workplace import at_work, tracker_beside_ray
 
@@ -34,13 +35,14 @@ class Finetuned(Table):
     metric: str
     mlflow_run_id: str
     baselines: dict[str, Table]
+    split: str = "test"  # The one that was scored.
 
 
 def finetune(job: FinetuneJob) -> Finetuned:
     folder, dataset = job.folder, load_dataset(job.task)
     trials = trials_of(job, dataset)
     settings = fixed_settings(job, dataset) | {"model.from": trials[0].identity}
-    with at_work(job, FINETUNING) as (runtime, lease):
+    with at_work(job, FINETUNING) as (runtime, lease), holding(trial.weights for trial in trials):
         begun, stored = bool(outcomes_in(folder)), (folder / FINETUNING).read_record(FinetuneRecord)
         if stored and begun:
             refuse_changes(job, stored.settings, settings)
@@ -53,7 +55,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
             if has_work:
                 with closing(_launch(job, dataset, pending, runtime, lease)) as events:
                     _record(events, tracker, dataset)
-            return _conclude(job, dataset, list(usable(outcomes_in(folder), trials, dataset.task).values()), tracker)
+            return _conclude(job, dataset, list(usable(outcomes_in(folder), trials).values()), tracker)
 
 
 def _launch(
@@ -77,10 +79,14 @@ def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], track
     (folder / BEST).write_record(Best(max(by_model[job.model.origin], key=lambda outcome: outcome.dev).trial.name))
     tables = {model: table_of(own, dataset) for model, own in by_model.items()}
     table = tables.pop(job.model.origin)
-    result = Finetuned(**vars(table), run=folder.name, metric=metric, mlflow_run_id=tracker.run_id, baselines=tables)
-    metrics = {f"test_{metric}/{metric_name(code)}": own[metric] for code, own in table.languages.items()}
-    metrics |= {"test/mean": table.mean, "test/gap": table.gap, "test/spread": table.spread}
-    tracker.metrics(job.train.seeds, {name: value for name, value in metrics.items() if value is not None})
+    split = job.task.score_on
+    result = Finetuned(
+        **vars(table), run=folder.name, metric=metric, mlflow_run_id=tracker.run_id, baselines=tables, split=split
+    )
+    by_language = {code: scores[metric] or 0.0 for code, scores in table.languages.items()}
+    tracker.metrics_by_language(job.train.seeds, "scores", {f"{split}_{metric}": by_language})
+    summary = {f"{split}/mean": table.mean, f"{split}/gap": table.gap, f"{split}/spread": table.spread}
+    tracker.metrics(job.train.seeds, {name: value for name, value in summary.items() if value is not None})
     tracker.json("results", "table.json", asdict(result))
     return result
 

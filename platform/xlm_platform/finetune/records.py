@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xlm_models.config import Task
+from xlm_platform.evaluate.scoring_version import check_scoring_version
 from xlm_platform.evaluate.task_data import Dataset
 from xlm_platform.finetune.results import Outcome, Trial
 from xlm_platform.settings.finetuning import FinetuneJob
@@ -17,6 +18,7 @@ _FREE = (
     *("name", "storage", "cluster.", "tracking.", "model.baselines", "model.from"),
     *("task.data", "task.train", "task.dev", "task.test"),
     *("train.seed", "train.log_every", "train.checkpoint_every", "train.micro_batch"),
+    *("train.precision", "train.activation_checkpointing"),
 )
 
 
@@ -36,20 +38,22 @@ def outcomes_in(run: Location) -> dict[str, Outcome]:
     return {own.base_name: found for own in run.children() if (found := (own / OUTCOME).read_record(Outcome))}
 
 
-def usable(stored: dict[str, Outcome], trials: Sequence[Trial], task: Task) -> dict[str, Outcome]:
-    """Those that these trials need not run again. One table never mixes two ways of scoring."""
-    done = {
+def usable(stored: dict[str, Outcome], trials: Sequence[Trial]) -> dict[str, Outcome]:
+    """Return the stored outcomes of these trials, which need not run again."""
+    return {
         trial.name: replace(outcome, trial=trial)  # The same weights may have gone by another name.
         for trial in trials
         if (outcome := stored.get(trial.name)) and outcome.trial.identity == trial.identity
     }
-    recent = {name: outcome for name, outcome in done.items() if outcome.skips_marks or task.kind != "tagging"}
-    return done if len(done) == len(trials) and not recent else recent
 
 
 def pending_trials(run: Location, trials: Sequence[Trial], task: Task) -> list[Trial]:
-    done = usable(outcomes_in(run), trials, task)
-    return [trial for trial in trials if trial.name not in done]
+    """Return the trials that have yet to run. Raise if their scores would not compare with the stored ones."""
+    done = usable(outcomes_in(run), trials)
+    pending = [trial for trial in trials if trial.name not in done]
+    if pending and done:
+        check_scoring_version(min(outcome.scoring_version for outcome in done.values()), task, run)
+    return pending
 
 
 def unfinished(trial: Location) -> Checkpoints:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from xlm_platform.corpus.codes import matching
 from xlm_platform.evaluate.sampling import Sample
+from xlm_platform.evaluate.scoring_version import ScoringVersion
 from xlm_platform.evaluate.task_data import Dataset
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.train.stored_model import pinned
@@ -40,7 +41,7 @@ class Outcome:
     only_answers: dict[str, str]  # In the languages where it gave one label to everything.
     tokens_per_second: float
     samples: dict[str, Sample] = field(default_factory=dict)  # The text behind each language's main metric.
-    skips_marks: bool = False  # In tagging. Format 1 also holds outcomes that were scored on bare word marks.
+    scoring_version: ScoringVersion = 0
 
 
 @dataclass(frozen=True)

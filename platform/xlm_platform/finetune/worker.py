@@ -15,7 +15,8 @@ from xlm_models.tasks import TaskModel
 from xlm_models.tokenizers import Tokenizer
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.foreign import ForeignModel, ForeignTaskModel
-from xlm_platform.evaluate.metrics import Labels, measure, only_answer
+from xlm_platform.evaluate.metrics import Labels, measure, only_answer, sample_of_predictions
+from xlm_platform.evaluate.scoring_version import SCORING_VERSION
 from xlm_platform.evaluate.task_data import Dataset, Split
 from xlm_platform.finetune.keeper import Keeper
 from xlm_platform.finetune.predict import predict
@@ -31,8 +32,6 @@ from xlm_platform.train.events import Event, Notice, Score, Scores, Validated
 from xlm_platform.train.loop import Intervals, train_loop
 from xlm_platform.train.pretrained import load_model
 from xlm_platform.train.stopping import Watch
-
-_ONLY_ROUNDING = ("train.precision", "train.activation_checkpointing")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def work(
     job: FinetuneJob, dataset: Dataset, trials: Sequence[Trial], here: Rank, lease: Lease | None = None
 ) -> Iterator[Event | Started | Outcome]:
     """Rank 0 stores each outcome."""
-    settings = {key: value for key, value in fixed_settings(job, dataset).items() if key not in _ONLY_ROUNDING}
+    settings = fixed_settings(job, dataset)
     for trial in trials:
         tuning = _Tuning(job, dataset, trial, here, key_of(settings, trial.identity), lease)
         yield from tuning.train()
@@ -138,7 +137,11 @@ class _Tuning:
         collapsed = {
             code: label for code, (_, true, guessed) in tested.items() if (label := only_answer(true, guessed))
         }
-        return Outcome(self.trial, best.step, best.dev, results, collapsed, self.rate, skips_marks=True)
+        samples = {
+            code: sample_of_predictions(self.dataset.task, self.dataset.metric, true, guessed)
+            for code, (_, true, guessed) in tested.items()
+        }
+        return Outcome(self.trial, best.step, best.dev, results, collapsed, self.rate, samples, SCORING_VERSION)
 
     def _validate(self) -> Scores:
         task, metric, found = self.dataset.task, self.dataset.metric, self._predictions(self.dataset.dev, self.dev)

@@ -7,6 +7,7 @@ from typing import Any
 from xlm_models.errors import UserError
 from xlm_platform.console import note
 from xlm_platform.corpus.cache import key_of
+from xlm_platform.evaluate.scoring_version import SCORING_VERSION, check_scoring_version
 from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.finetune.records import fixed_settings as task_settings
 from xlm_platform.layout import SEARCH
@@ -71,13 +72,14 @@ def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, 
         refuse_changes(job, earlier.settings, fixed_settings(job))
     thorough = any(trial.found_damage for trial in so_far)
     setting = settle(job, space, folder, runtime.map, points, earlier, thorough)
-    record = SearchRecord(_settings(job, setting), setting.digests, "", skips_marks=True)
+    record = SearchRecord(_settings(job, setting), setting.digests, "", SCORING_VERSION, setting.modernbert_layers)
     if earlier:
         refuse_changes(job, earlier.settings, record.settings)
-        record = replace(record, digests=earlier.digests | record.digests, skips_marks=earlier.skips_marks)
+        record = replace(record, digests=earlier.digests | record.digests, scoring_version=earlier.scoring_version)
     proposals = Proposals(space, job.search, trials, setting.scoring.sign)
-    if (first := proposals.next()) is not None:
-        _refuse_mixed_tags(job, record, setting)
+    first = proposals.next()
+    if first is not None and setting.task:
+        check_scoring_version(record.scoring_version, load_dataset(setting.task.task).task, folder)
     with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
         (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
         parent.parameters(job_parameters(job))
@@ -85,13 +87,6 @@ def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, 
         if reasons := [trial.reason for trial in ended if trial.found_damage]:
             raise _FoundDamage(reasons[0])
         return _conclude(job, space, setting.scoring, ended, parent)
-
-
-def _refuse_mixed_tags(job: Job, record: SearchRecord, setting: Setting) -> None:
-    if setting.task and not record.skips_marks and load_dataset(setting.task.task).task.kind == "tagging":
-        raise UserError(
-            f"The trials in {job.folder} read tags on bare word marks, so new ones would not compare. Use name=OTHER."
-        )
 
 
 def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], parent: Tracker) -> Searched:

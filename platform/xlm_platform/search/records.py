@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from xlm_platform.corpus.cache import key_of
 from xlm_platform.evaluate.sampling import Sample
+from xlm_platform.evaluate.scoring_version import ScoringVersion
 from xlm_platform.lease import Lease
 from xlm_platform.storage import Location
 
@@ -27,7 +28,8 @@ class SearchRecord:
     settings: dict[str, Any]
     digests: dict[str, str]
     mlflow_run_id: str
-    skips_marks: bool = False  # As in a fine-tuning's outcome.
+    scoring_version: ScoringVersion = 0
+    modernbert_layers: bool = False  # Whether `modern` has ModernBERT's local layers. In format 1 it has not.
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Setting:
     quick: QuickMeasures
     task: FinetuneJob | None
     budget: float | None  # Tokens or FLOPs.
+    modernbert_layers: bool = True  # As in the search's record.
 
     def corpus_at(self, point: Point) -> Corpus:
         if isinstance(corpus := self.corpora[key_of({name: point[name] for name in self.axes})], str):
@@ -86,7 +87,8 @@ def settle(
         note(f"Not counted in the score, with too few {scoring.unit} to rank on: {listed}")
     quick = replace(quick, spans={code: spans for code, spans in quick.spans.items() if code in counted})
     budget = None if job.search.equal == "time" or "train.steps" in space.keys else _budget(job, points, corpora)
-    return Setting(job, list(points[0]), corpora, scoring, quick, task, budget)
+    modernbert_layers = earlier.modernbert_layers if earlier else True
+    return Setting(job, list(points[0]), corpora, scoring, quick, task, budget, modernbert_layers)
 
 
 def _refuse_mixed_objectives(job: Job, space: Space) -> None:

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
 from xlm_platform.corpus.cache import DamagedData
 from xlm_platform.evaluate.quick import QuickMeasures
@@ -144,7 +145,15 @@ def _run(setting: Setting, trial: Trial, steps: int | None = None, folder: str =
     train |= {} if search.score == "loss" else {"valid_tokens": job.train.seq_len}
     job = load_job(job, [*(f"train.{key}={value}" for key, value in train.items()), "evaluate.every="])
     run = planned(job, setting.corpus_at(trial.params))
+    if not setting.modernbert_layers and run.config.layout == "modern" and not job.model.origin:
+        run = replace(run, config=_with_format_1_layers(run.config, job.model.local_attention != 0))
     return replace(run, job=run.job.model_copy(update={"name": f"{job.name}/trials/{trial.name}{folder}"}))
+
+
+def _with_format_1_layers(config: EncoderConfig, has_local_layers: bool) -> EncoderConfig:
+    """A search that format 1 began goes on with its `modern`: every third layer is global, and so is the last."""
+    local_layers = tuple(index for index in range(config.layers - 1) if index % 3 != 2)
+    return replace(config, local_layers=local_layers if has_local_layers else (), rope_theta=10_000.0)
 
 
 def _steps(setting: Setting, trial: Trial, train: Train) -> int:
@@ -171,7 +180,7 @@ def _fine_tuned(task: FinetuneJob, run: Run, here: Rank) -> tuple[dict[str, floa
     trials = trials_of(job, dataset)
     for _ in work(job, dataset, pending_trials(job.folder, trials, dataset.task), here, run.lease):
         pass
-    if len(outcomes := usable(outcomes_in(job.folder), trials, dataset.task)) < len(trials):
+    if len(outcomes := usable(outcomes_in(job.folder), trials)) < len(trials):
         raise Paused
     table = table_of(list(outcomes.values()), dataset)
     scores = {code: own[dataset.metric] or 0.0 for code, own in table.languages.items()}

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from xlm_models.config import TaskKind
 from xlm_platform.settings.common import BaseJob, Sources
-from xlm_platform.settings.fields import Codes, Count, Fraction, Number, Positive, Section, Text, Whole
+from xlm_platform.settings.fields import Code, Codes, Count, Fraction, Number, Positive, Section, Text, Texts, Whole
 
 Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman", "entity_f1"]
 
@@ -17,7 +17,7 @@ class TaskData(Section):
     dev: Sources = Field(default=[])
     test: Sources = Field(default=[])
     languages: Codes = None
-    source: Text | None = None  # Default: English.
+    source: Code | None = None  # Default: English.
     kind: TaskKind | None = None
     metric: Metric | None = None
     protocol: Literal["cross-lingual", "translate-train", "translate-train-all"] = "cross-lingual"
@@ -34,7 +34,7 @@ class TaskData(Section):
 
 class TaskModel(Section):
     origin: Text = Field(alias="from")
-    baselines: Codes = None
+    baselines: Texts = None
     dropout: Fraction | None = None
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xlm_platform.settings.common import Checked, Files
-from xlm_platform.uris import SQLITE, absolute
+from xlm_platform.uris import SQLITE, absolute, url_escaped
 
 _PATHS = (
     *("data.text", "data.valid", "data.parallel", "vocab.codes", "vocab.from", "model.from", "model.baselines"),
@@ -37,7 +37,9 @@ def _resolved(key: str, value: Any, base: Path) -> Any:
     if key == "search.space":
         return _space_with_paths(value, base)
     if key == "tracking.uri":
-        return SQLITE + absolute(value.removeprefix(SQLITE), base) if value.startswith(SQLITE) else value
+        if not value.startswith(SQLITE):
+            return value
+        return SQLITE + absolute(value.removeprefix(SQLITE), Path(url_escaped(str(base))))
     return value if key.endswith((".from", ".baselines")) and is_hub_name(value, base) else absolute(value, base)
 
 

@@ -12,6 +12,7 @@ from xlm_platform.settings.fields import (
     NUMBER,
     SCHEDULE,
     Alpha,
+    Code,
     Codes,
     Count,
     Fraction,
@@ -44,13 +45,13 @@ class Data(Section):
     parallel: Annotated[list[Bitext], BeforeValidator(lambda value: listed(value) or [])] = Field(default=[])
     languages: Codes = None
     max_languages: Count | None = None
-    aliases: dict[Text, Text] = Field(default={})
+    aliases: dict[Text, Code] = Field(default={})
     alpha: Annotated[Annotated[Alpha, NUMBER] | Annotated[dict[str, Alpha], NOT_EMPTY, SCHEDULE], KIND] = 0.3
     unit: Literal["tokens", "lines"] = "tokens"
-    weights: dict[Text, Positive] = Field(default={})
-    join_at: dict[Text, Text] = Field(default={})
+    weights: dict[Code, Positive] = Field(default={})
+    join_at: dict[Code, Text] = Field(default={})
     max_passes: Positive | None = None
-    max_bytes: Annotated[Annotated[Count, NUMBER] | Annotated[dict[Text, Count], SCHEDULE], KIND] | None = None
+    max_bytes: Annotated[Annotated[Count, NUMBER] | Annotated[dict[Code, Count], SCHEDULE], KIND] | None = None
     held_out_share: Annotated[Positive, Field(le=0.5)] = 0.05
     held_out_bytes: Annotated[Count, Field(le=1 << 24)] = 1 << 17
     check_text: bool = True  # Whether work that has begun is refused once its raw text has changed.

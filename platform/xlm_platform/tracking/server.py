@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from xlm_models.errors import UserError
+from xlm_platform.proxies import bypass_proxy_on_loopback
 from xlm_platform.storage import Location
 from xlm_platform.tracking.store import DamagedDatabase, artifact_location, opening_database
 from xlm_platform.uris import without_secrets
@@ -33,6 +34,7 @@ class _OpenRun:
 
 
 def _set_variables() -> None:
+    bypass_proxy_on_loopback()
     for variable, value in (QUIET | _IMPATIENT).items():
         os.environ.setdefault(variable, value)
 

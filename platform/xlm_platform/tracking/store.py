@@ -14,7 +14,7 @@ from xlm_models.errors import UserError
 from xlm_platform.layout import ARTIFACTS, DATABASE
 from xlm_platform.settings.common import BaseJob
 from xlm_platform.storage import Damaged, Location
-from xlm_platform.uris import SQLITE
+from xlm_platform.uris import SQLITE, url_escaped, with_escaped_password
 
 _COLUMNS_WITH_PATHS = (
     ("experiments", "artifact_location"),
@@ -32,7 +32,7 @@ class DamagedDatabase(Damaged):
 
 def tracking_uri(job: BaseJob) -> str:
     if uri := job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI"):
-        return uri
+        return with_escaped_password(uri)
     if not (storage := job.root).is_local:
         raise UserError(
             f"MLflow's database cannot live on {storage}. Set tracking.uri to a server or to sqlite:///FILE."
@@ -47,11 +47,6 @@ def own_database(job: BaseJob) -> str:
 def artifact_location(storage: Location) -> str:
     artifacts = storage / ARTIFACTS
     return url_escaped(artifacts.path) if storage.is_local else artifacts.name
-
-
-def url_escaped(path: str) -> str:
-    """SQLAlchemy and MLflow read even a plain path as a URL, in which these three characters have a meaning."""
-    return path.replace("%", "%25").replace("?", "%3F").replace("#", "%23")
 
 
 def database_file(uri: str) -> Path | None:

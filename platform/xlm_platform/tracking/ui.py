@@ -15,8 +15,8 @@ from xlm_models.errors import UserError
 from xlm_platform.proxies import bypass_proxy_on_loopback
 from xlm_platform.settings.common import BaseJob
 from xlm_platform.tracking.server import QUIET
-from xlm_platform.tracking.store import follow_move, tracking_uri
-from xlm_platform.uris import SQLITE, without_secrets
+from xlm_platform.tracking.store import database_file, follow_move, opening_database, tracking_uri
+from xlm_platform.uris import without_secrets
 
 
 def serve_ui(job: BaseJob, port: int, on_ready: Callable[[str], object]) -> None:
@@ -24,11 +24,10 @@ def serve_ui(job: BaseJob, port: int, on_ready: Callable[[str], object]) -> None
     if (uri := tracking_uri(job)).startswith("http"):
         on_ready(without_secrets(uri))
         return
-    if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE)).exists():
-        raise UserError(
-            f"There is no MLflow database at {uri.removeprefix(SQLITE)}. Give the job file or its storage folder."
-        )
-    follow_move(uri)
+    if (file := database_file(uri)) and not file.exists():
+        raise UserError(f"There is no MLflow database at {file}. Give the job file or its storage folder.")
+    with opening_database(uri):
+        follow_move(uri)
     with mlflow_server(uri, port) as server:
         on_ready(f"http://127.0.0.1:{port}")
         server.wait()

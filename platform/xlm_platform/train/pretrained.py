@@ -35,9 +35,6 @@ def load_model(name: str | Path | Location, device: torch.device | None = None) 
     return Pretrained(model.to(device or _best_device()), tokenizer, without_secrets(str(name)))
 
 
-load_any = load_model
-
-
 def export_model(name: str | Path | Location, folder: Path, overwrite: bool = False, lang: str | None = None) -> None:
     check_target(folder, overwrite)
     found = find_model(name)
