@@ -152,7 +152,7 @@ def test_a_run_on_gcs_resumes_and_clean_spares_its_data(gcs, small_job, django_c
     Setup.of(small_job("unused", *settings, *places, "vocab.size=200")).corpus(here)
     assert [corpus.vocab_size for corpus in api.clean(gcs("runs"), delete=True).corpora] == [200]
     assert list(losses(finished(small_job("remote", *settings, *places, "train.steps=3"))[1])) == [3]
-    assert names(run.checkpoints.root) == ["step-000000002", "step-000000003"]
+    assert names(run.checkpoints.root) == ["choice.json", "step-000000002", "step-000000003"]
 
 
 def test_an_untested_scheme_is_refused_as_storage_and_not_as_a_corpus():

@@ -14,13 +14,14 @@ from ray.data.block import BlockMetadata
 
 from xlm_models.batch import Batch
 from xlm_platform.stream.batches import Stream
+from xlm_platform.stream.buffers import queued_bytes
 
 # Ray Data plans all of a dataset's tasks before it starts, so a long run is a chain of short datasets.
 SPANS_PER_DATASET = 32
 
 
 class SpanDatasource(Datasource):
-    """A block is a span, and a row is a step's batch, pickled since their shapes and fields differ."""
+    """A task reads a span. A row is a step's batch, pickled since their shapes and fields differ."""
 
     def __init__(self, stream: "ray.ObjectRef[Stream]", starts: list[int]) -> None:
         super().__init__()
@@ -34,17 +35,15 @@ class SpanDatasource(Datasource):
         return [ReadTask(partial(_read_span, self.stream, start), unknown) for start in self.starts]
 
 
-def _read_span(stream: "ray.ObjectRef[Stream]", start: int) -> list[pa.Table]:
-    batches = map(pickle.dumps, ray.get(stream).span_batches(start))
-    return [pa.table({"batch": pa.array(batches, pa.large_binary())})]
+def _read_span(stream: "ray.ObjectRef[Stream]", start: int) -> Iterator[pa.Table]:
+    for batch in ray.get(stream).span_batches(start):
+        yield pa.table({"batch": pa.array([pickle.dumps(batch)], pa.large_binary())})
 
 
 def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
     """The same batches as `stream.batches(step)`."""
-    shared, starts, plan = ray.put(stream), stream.plan.span_starts(step), stream.plan
-    span_bytes = (
-        24 * max(phase.span for phase in plan.phases) * -(-max(plan.batch_sizes) // stream.ranks) * plan.seq_len
-    )
+    shared = ray.put(stream)
+    starts = stream.plan.span_starts(step)
     while segment := list(itertools.islice(starts, SPANS_PER_DATASET)):
         dataset = ray.data.read_datasource(
             SpanDatasource(shared, segment),
@@ -56,7 +55,7 @@ def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
         context = dataset.context
         context.execution_options.preserve_order = True
         context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
-            object_store_memory=4 * span_bytes
+            object_store_memory=queued_bytes(stream.plan, stream.ranks)
         )
         context.execution_no_progress_timeout_s = -1  # That guard also fires while the consumer trains.
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

@@ -5,12 +5,6 @@ from xlm_platform.stream.plan import Plan
 from xlm_platform.train.run import Run
 
 _PROCESS_BYTES = 4 * 10**8
-_MOST_PREFETCHED_STEPS, _MOST_PREFETCHED_TOKENS = 8, 1 << 23
-
-
-def prefetched_steps(plan: Plan, workers: int) -> int:
-    """Return how many batches a worker keeps ready."""
-    return max(1, min(_MOST_PREFETCHED_STEPS, _MOST_PREFETCHED_TOKENS // _tokens_a_step(plan, workers)))
 
 
 def memory_bytes(run: Run, workers: int, gpu_bytes: int | None) -> int:
@@ -28,5 +22,3 @@ def memory_bytes(run: Run, workers: int, gpu_bytes: int | None) -> int:
     return _PROCESS_BYTES + config.shard_bytes(shards) + saving + max(activations, validating) + 4 * logits
 
 
-def _tokens_a_step(plan: Plan, workers: int) -> int:
-    return -(-max(plan.batch_sizes) // workers) * plan.seq_len
