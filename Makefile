@@ -11,8 +11,10 @@ demo: .venv/demo
 # With the `xlm` extra, for BPE vocabularies.
 xlm: .venv/xlm
 
+# The tests start hundreds of processes, and none of them should have to compile the source.
 test: .venv/dev .venv/transformers-4
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q xlm_models platform
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -34,6 +34,8 @@ with serving(Response("direct")) as address, Runtime(Location.of(sys.argv[1])) a
     worker = Worker.remote()
     pid, _ = ray.get(worker.fetch.remote())
     os.killpg(0, signal.SIGHUP)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Ray has set its own handler.
+    os.killpg(0, signal.SIGTERM)
     os.kill(pid, signal.SIGHUP)  # Ray may give a worker a group of its own.
     heard.append(ray.get(worker.fetch.remote(), timeout=60)[1])
     heard.append(ray.get(Worker.remote().fetch.remote(), timeout=60)[1])

@@ -29,6 +29,7 @@ PRIVATE_NAMES = [
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
     "ray._private.ray_constants:PROCESS_TYPE_DASHBOARD",
     "ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+    "ray._private.services:ConsolePopen",
     "ray._private.services:start_ray_process",
     "ray._private.state:state.get_draining_nodes",
     "ray.autoscaler.v2.sdk:get_cluster_status",

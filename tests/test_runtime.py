@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from xlm_models.errors import UserError
-from xlm_platform.runtime import Runtime
+from xlm_platform.runtime import Runtime, _LogFile
 from xlm_platform.storage import Location
 
 
@@ -14,3 +14,8 @@ def test_a_wrong_address_is_refused_at_once(tmp_path, monkeypatch, address, mess
         monkeypatch.setenv("RAY_ADDRESS", address.format(ours.getsockname()[1]))
         with pytest.raises(UserError, match=message), Runtime(Location.of(tmp_path)) as runtime:
             runtime.start()
+
+
+def test_the_log_drops_what_a_full_disk_will_not_take():
+    with _LogFile("/dev/full", "a") as log:
+        assert log.write(b"a line") == 6

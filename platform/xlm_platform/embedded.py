@@ -9,6 +9,7 @@ import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def _sheltered_daemons(home: Path) -> AbstractContextManager[None]:
     """Change how Ray starts its daemons, in two ways.
 
     The dashboard process asks cloud metadata addresses who hosts it, unless its HOME holds a certain file.
-    And a dropped ssh sends SIGHUP to the whole process group, while the command still needs its workers to save.
+    And a dropped ssh or `timeout` signals the whole process group, while the command still needs Ray to save.
     """
     from ray._private import ray_constants, services
 
@@ -78,7 +79,8 @@ def _sheltered_daemons(home: Path) -> AbstractContextManager[None]:
             options["env_updates"] = (options.get("env_updates") or {}) | private_home
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})  # The daemon and its workers inherit this.
         try:
-            return start(command, kind, *arguments, **options)
+            with _replaced(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)):
+                return start(command, kind, *arguments, **options)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

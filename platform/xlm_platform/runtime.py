@@ -1,5 +1,6 @@
 """Start or join Ray, quietly, and run work on it."""
 
+import io
 import logging
 import os
 import pickle
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, Self, TextIO, TypeVar
 
@@ -103,7 +104,7 @@ class Runtime:
         folder = Path(self.storage.path, LOGS) if self.storage.is_local else Path(tempfile.mkdtemp(prefix="xlm-"))
         folder.mkdir(exist_ok=True)
         path = folder / f"ray-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-        file = self._stack.enter_context(path.open("a", buffering=1, encoding="utf-8"))
+        file = self._stack.enter_context(io.TextIOWrapper(_LogFile(path, "a"), "utf-8", write_through=True))
         self._stack.enter_context(keeping_the_terminal())
         _move_ray_loggers(sys.stderr, file)
         self._stack.callback(_move_ray_loggers, file, sys.stderr)
@@ -151,12 +152,22 @@ class Runtime:
         dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks)).map_batches(
             task, batch_size=None
         )
+        dataset.context.enable_progress_bars = False
         dataset.context.execution_options.preserve_order = True
         dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
         for row in tracked(dataset.iter_rows(), items, work):
             if isinstance(result := pickle.loads(row["result"]), UserError):
                 raise result
             yield result
+
+
+class _LogFile(io.FileIO):
+    """A file that drops what a full disk will not take. If a write raised, tqdm would keep its lock for ever."""
+
+    def write(self, content: Any) -> int:
+        with suppress(OSError):
+            super().write(content)
+        return len(content)
 
 
 def _move_ray_loggers(source: TextIO, target: TextIO) -> None:

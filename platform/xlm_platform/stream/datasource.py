@@ -53,6 +53,7 @@ def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         )
         context = dataset.context
+        context.enable_progress_bars = False
         context.execution_options.preserve_order = True
         context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
             object_store_memory=queued_bytes(stream.plan, stream.ranks)

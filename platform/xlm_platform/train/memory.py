@@ -1,7 +1,6 @@
 """What a worker holds in memory at its peak."""
 
 from xlm_models.config import CPU_LOGITS, GPU_LOGITS
-from xlm_platform.stream.plan import Plan
 from xlm_platform.train.run import Run
 
 _PROCESS_BYTES = 4 * 10**8
@@ -20,5 +19,3 @@ def memory_bytes(run: Run, workers: int, gpu_bytes: int | None) -> int:
     saving = 0 if gpu else 12 * config.parameters // workers  # A copy of the weights and moments, once over all.
     validating = (2 if gpu else 4) * config.parameters if shards > 1 else 0  # Each rank then has the whole model.
     return _PROCESS_BYTES + config.shard_bytes(shards) + saving + max(activations, validating) + 4 * logits
-
-

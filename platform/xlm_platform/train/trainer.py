@@ -12,7 +12,6 @@ from xlm_platform.train.resources import Workers
 from xlm_platform.train.supervisor import Work
 
 _WORKER_VARIABLES = {
-    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     # Ray Train runs the loop on a thread, where glibc's extra arenas would give large tensors back to the system.
     "MALLOC_ARENA_MAX": "1",
 }

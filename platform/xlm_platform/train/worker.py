@@ -12,11 +12,11 @@ from xlm_models.batch import Batch
 from xlm_models.step import as_tensor
 from xlm_platform.evaluate.quick import QuickMeasures
 from xlm_platform.stream.batches import Stream
+from xlm_platform.stream.buffers import prefetched_steps
 from xlm_platform.train.checkpoint import Checkpoint, Record
 from xlm_platform.train.events import Event, Notice, Scores
 from xlm_platform.train.loop import Diverged, Intervals, train_loop, validated
 from xlm_platform.train.measurer import Measurer
-from xlm_platform.stream.buffers import prefetched_steps
 from xlm_platform.train.run import Run
 from xlm_platform.train.saver import Saver
 from xlm_platform.train.start import first_step
