@@ -12,7 +12,7 @@ from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.losses import bits_per_byte
 from xlm_platform.evaluate.spans import choose_spans
 from xlm_platform.evaluate.transfer import retrieval, usual_layer
-from xlm_platform.train.pretrained import load_model
+from xlm_platform.models.load import load_model
 
 
 def main() -> None:

@@ -19,14 +19,14 @@ from xlm_models.step import as_tensor
 from xlm_platform import api
 from xlm_platform.corpus.encode import in_buckets
 from xlm_platform.corpus.manifest import read_tokens
+from xlm_platform.models.checkpoint import Checkpoint
+from xlm_platform.models.tensors import read_model
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import TEMPLATES
 from xlm_platform.stream.batches import language_rows
-from xlm_platform.train.checkpoint import Checkpoint
-from xlm_platform.train.run import Run
-from xlm_platform.train.setup import Setup
-from xlm_platform.train.tensors import read_model
-from xlm_platform.train.worker import work
+from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.run import Run
+from xlm_platform.train.worker.main import work
 
 SEEDS = (0, 1, 2)
 ARMS = {"alone": "ne", "with English": "ne, en", "with Hindi": "ne, hi", "with both": "ne, en, hi"}

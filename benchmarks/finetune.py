@@ -18,12 +18,12 @@ import torch
 from benchmarks.finetune_peer import ENGLISH, MODEL, Settings, train_peer
 from benchmarks.step import fresh_process
 from xlm_platform import api
-from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.finetune.results import trials_of
 from xlm_platform.finetune.worker import Rank, work
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
+from xlm_platform.tasks.dataset import load_dataset
 from xlm_platform.train.events import Progress
 
 LANGUAGES = [ENGLISH, "deu_Latn", "rus_Cyrl", "zho_Hans", "arb_Arab", "hin_Deva", "swh_Latn"]

@@ -15,9 +15,9 @@ from subprocess import DEVNULL
 import psutil
 
 from xlm_platform import api
-from xlm_platform.corpus.formats import read_lines
-from xlm_platform.processes import kill_all, with_descendants
-from xlm_platform.storage import Location
+from xlm_platform.runtime.processes import kill_all, with_descendants
+from xlm_platform.storage.lines import read_lines
+from xlm_platform.storage.location import Location
 
 XLM_R = "vocab.from=FacebookAI/xlm-roberta-base"
 SHORT = ["train.steps=3", "train.valid_tokens=128"]

@@ -20,9 +20,9 @@ import psutil
 from xlm_models.config import EncoderConfig
 from xlm_models.huggingface.tokenizer import save_tokenizer
 from xlm_models.tokenizers import bpe, unigram
-from xlm_platform.corpus.formats import read_lines
-from xlm_platform.storage import Location
-from xlm_platform.train.stored_model import find_vocabulary
+from xlm_platform.models.find import find_vocabulary
+from xlm_platform.storage.lines import read_lines
+from xlm_platform.storage.location import Location
 
 XLM_R = "FacebookAI/xlm-roberta-base"
 CORES = os.cpu_count() or 1

@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 
 from xlm_platform import api
-from xlm_platform.processes import kill_all
-from xlm_platform.storage import Location
-from xlm_platform.train.checkpoint import RECORD, Checkpoints
+from xlm_platform.models.checkpoint import RECORD, Checkpoints
+from xlm_platform.runtime.processes import kill_all
+from xlm_platform.storage.location import Location
 
 _STEPS_A_KILL = 45
 

@@ -21,7 +21,7 @@ from benchmarks.step_contenders import CONTENDERS, HAS_TRAINER
 from xlm_models import hardware
 from xlm_models.batch import Batch
 from xlm_models.config import SIZES, EncoderConfig
-from xlm_models.gauges import matmul_rate
+from xlm_models.measure import matmul_rate
 from xlm_models.objectives import MASK_RATE, PAIR_OPENERS, make_batch
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import SpecialIds

@@ -17,8 +17,8 @@ from benchmarks.plain_loop import plain_step, stock_inputs
 from xlm_models import hardware
 from xlm_models.batch import Batch
 from xlm_models.config import EncoderConfig, OptimizerConfig
-from xlm_models.heads import LanguageModel
 from xlm_models.huggingface.config import to_hf_config
+from xlm_models.model import LanguageModel
 from xlm_models.step import Step
 from xlm_models.tokenizers import SpecialIds
 

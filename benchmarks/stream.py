@@ -14,15 +14,15 @@ import numpy as np
 
 from xlm_platform import api
 from xlm_platform.corpus import token_shards
-from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, Language, Tally, Vocabulary
 from xlm_platform.corpus.token_shards import write_token_shard
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import TEMPLATES
-from xlm_platform.storage import Location
+from xlm_platform.storage.cache import Cache
+from xlm_platform.storage.location import Location
 from xlm_platform.stream.batches import Stream
-from xlm_platform.train.estimate import estimate
-from xlm_platform.train.run import Run
+from xlm_platform.train.planning.estimate import estimate
+from xlm_platform.train.planning.run import Run
 
 VOCABULARY = Vocabulary("", "", 250_002)
 SHARD_TOKENS = 3_500_000  # About what a text shard gives.

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from xlm_platform import api
-from xlm_platform.corpus.formats import read_lines
 from xlm_platform.settings.pretraining import Job, Train
-from xlm_platform.storage import Location
+from xlm_platform.storage.lines import read_lines
+from xlm_platform.storage.location import Location
 from xlm_platform.train.events import Progress, Validated
-from xlm_platform.train.setup import new_run
-from xlm_platform.train.worker import work
+from xlm_platform.train.planning.inputs import new_run
+from xlm_platform.train.worker.main import work
 
 LANGUAGES = 100
 TIMED = {"mini": [], "base": ["train={batch_size: 4, valid_tokens: 511}"]}

@@ -18,9 +18,9 @@ from torch import distributed
 from xlm_models.step import as_tensor
 from xlm_platform import api
 from xlm_platform.settings.pretraining import Job, Train
-from xlm_platform.tracking.server import QUIET
-from xlm_platform.train.setup import new_run
-from xlm_platform.train.start import make_step, new_model
+from xlm_platform.tracking.client import QUIET
+from xlm_platform.train.planning.inputs import new_run
+from xlm_platform.train.worker.initial_state import make_step, new_model
 
 WORKERS, ROWS, LENGTH, SAVE_EVERY = 2, 32, 128, 10
 

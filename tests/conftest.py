@@ -22,7 +22,7 @@ SCRIPTS = ("en", "ru", "el", "ar", "fa", "he", "hi", "ml", "th", "ko", "ja", "zh
 @pytest.fixture(scope="session")
 def django_corpus(tmp_path_factory):
     """Real text in about 100 languages."""
-    from xlm_platform.demo import write_demo
+    from xlm_platform.demo.job import write_demo
 
     return write_demo(tmp_path_factory.mktemp("demo")).parent / "corpus"
 
@@ -43,7 +43,7 @@ def _s3_options(address):
 def s3(s3_server):
     """Makes URIs in a bucket of an S3 server on loopback."""
     from tests.servers import serving
-    from xlm_platform.storage import Location
+    from xlm_platform.storage.location import Location
 
     with serving(s3_server) as address:
         Location.of(f"s3://bucket{_s3_options(address)}&allow_bucket_creation=true").make_folder()
@@ -133,3 +133,23 @@ def proxy(monkeypatch):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         yield heard
+
+
+@pytest.fixture(scope="session")
+def pretrained(small_job):
+    """Makes the folder of a tiny run of that recipe."""
+    from tests.train.helpers import finished
+
+    def run_of(recipe):
+        run, _ = finished(small_job(f"pretrained-{recipe}", f"recipe={recipe}", "train.patience=0"))
+        return run.folder.name
+
+    return run_of
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """A tiny model of a kind that is not ours."""
+    from tests.xlm_models.helpers import save_bert
+
+    return str(save_bert(tmp_path_factory.mktemp("bert")))

@@ -11,13 +11,14 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from tests.docs import PAGES, ROOT, blocks, commands
-from xlm_platform import api, cli
-from xlm_platform.settings.editor import editor_schema
+from xlm_platform import api
+from xlm_platform.cli.commands import app
+from xlm_platform.settings.json_schema import editor_schema
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import TEMPLATES
 
-XLM = typer.main.get_command(cli.app)
+XLM = typer.main.get_command(app)
 LEAVES = {**XLM.commands, **{f"jobs {name}": own for name, own in XLM.commands["jobs"].commands.items()}}
 EXAMPLES = [shlex.split(own.epilog.partition("xlm ")[2]) for name, own in LEAVES.items() if name != "jobs"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -32,7 +33,7 @@ def test_a_command_that_is_shown_has_real_options_and_settings(arguments):
 
 def test_the_shell_completes_commands():
     variables = {"_XLM_COMPLETE": "complete_bash", "COMP_WORDS": "xlm fi", "COMP_CWORD": "1"}
-    assert set(CliRunner().invoke(cli.app, env=variables, prog_name="xlm").output.split()) == {"fill-mask", "finetune"}
+    assert set(CliRunner().invoke(app, env=variables, prog_name="xlm").output.split()) == {"fill-mask", "finetune"}
 
 
 @each_page

@@ -17,8 +17,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import xlm_platform
-from xlm_platform.embedded import close_to_the_outside
-from xlm_platform.tracking import store
+from xlm_platform.runtime.embedded import close_to_the_outside
+from xlm_platform.tracking import database
 
 OUR_SOURCE = "".join(path.read_text(encoding="utf-8") for path in Path(xlm_platform.__file__).parent.rglob("*.py"))
 RAY = Path(ray.__file__).parent
@@ -112,7 +112,7 @@ def test_our_variables_keep_ray_closed(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(("table", "column"), store._COLUMNS_WITH_PATHS)
+@pytest.mark.parametrize(("table", "column"), database._COLUMNS_WITH_PATHS)
 def test_mlflow_has_the_column_that_we_rewrite(table, column):
     tracking = pkgutil.resolve_name("mlflow.store.tracking.dbmodels.models:Base")
     registry = pkgutil.resolve_name("mlflow.store.model_registry.dbmodels.models:Base")
@@ -125,5 +125,5 @@ def test_mlflow_keeps_artifact_places_in_the_cache_that_we_clear():
 
     assert "_artifact_repos_cache" in inspect.getsource(client.TrackingServiceClient._get_artifact_repo)
     utils._artifact_repos_cache["run"] = object()
-    store._forget_artifact_places()
+    database._forget_artifact_places()
     assert not utils._artifact_repos_cache

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xlm_models.batch import Inputs
 from xlm_models.config import EncoderConfig
-from xlm_models.dropout import attention, dropout, eager_on_cpu
+from xlm_models.cpu_kernels import attention, dropout, eager_on_cpu
 
 
 def norm(config: EncoderConfig) -> nn.LayerNorm:

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from xlm_models.batch import Batch
-from xlm_models.heads import Model
+from xlm_models.model import Model
 from xlm_models.objectives import target_slots
 from xlm_models.sharding import is_sharded, share_of
 

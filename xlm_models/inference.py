@@ -11,9 +11,9 @@ from torch import Tensor
 
 from xlm_models.batch import Inputs, in_groups, padded
 from xlm_models.errors import UserError
-from xlm_models.heads import LanguageModel, Model
 from xlm_models.huggingface.folder import load_folder
 from xlm_models.long_texts import encode_starts, most_characters
+from xlm_models.model import LanguageModel, Model
 from xlm_models.task_inputs import Window, as_examples, task_windows
 from xlm_models.tasks import TaskModel
 from xlm_models.tokenizers import MASK, Tokenizer

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from xlm_models.batch import IGNORED
 from xlm_models.config import CPU_LOGITS, GPU_LOGITS
-from xlm_models.dropout import eager_on_cpu
+from xlm_models.cpu_kernels import eager_on_cpu
 
 
 def linear_cross_entropy(states: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, scale: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from xlm_models.config import OptimizerConfig
-from xlm_models.heads import Model
+from xlm_models.model import Model
 from xlm_models.muon import Muon
 from xlm_models.sharding import local, share_of
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional as F
 
-from xlm_models.heads import Model
+from xlm_models.model import Model
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 

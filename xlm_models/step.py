@@ -14,9 +14,9 @@ from xlm_models import hardware
 from xlm_models.batch import IGNORED, Batch
 from xlm_models.config import OptimizerConfig
 from xlm_models.encoder import Encoder
-from xlm_models.gauges import Stopwatch
 from xlm_models.hardware import Execution
-from xlm_models.heads import Model
+from xlm_models.measure import Stopwatch
+from xlm_models.model import Model
 from xlm_models.objectives import MASK_RATE
 from xlm_models.optim import Optimizer
 from xlm_models.sharding import is_sharded, local, share_of, whole

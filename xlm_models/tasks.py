@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from xlm_models.batch import IGNORED, Batch, Inputs
 from xlm_models.config import EncoderConfig, Task
-from xlm_models.dropout import dropout
+from xlm_models.cpu_kernels import dropout
 from xlm_models.encoder import linear, norm
-from xlm_models.heads import INIT_STD, LanguageModel, Model
+from xlm_models.model import INIT_STD, LanguageModel, Model
 
 
 class TaskHead(nn.Module):

@@ -18,8 +18,8 @@ from benchmarks.commands.clock import function, process
 from benchmarks.commands.peers import LENGTH, ROWS, STEPS
 from benchmarks.prepare import write_text
 from xlm_platform import api
-from xlm_platform.demo import write_demo
-from xlm_platform.local_cluster import local_cluster
+from xlm_platform.demo.job import write_demo
+from xlm_platform.runtime.local_cluster import local_cluster
 
 TEXT, RUN = "Habari ya <mask>.", "runs/job"
 SEARCH = ["search.space={data.alpha: [0.3, 0.7]}", "evaluate.max_examples=5"]

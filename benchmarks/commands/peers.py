@@ -68,7 +68,7 @@ def on_ray(kind: str, model: str) -> None:
     import ray
     from ray import tune
 
-    from xlm_platform.embedded import scratch_folder, start_embedded
+    from xlm_platform.runtime.embedded import scratch_folder, start_embedded
 
     cores, model = os.cpu_count() or 1, str(Path(model).absolute())
     with scratch_folder() as scratch, ExitStack() as stack:

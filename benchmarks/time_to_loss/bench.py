@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.time_to_loss.trial import Result, Trial, run_trial
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.train.setup import prepared
+from xlm_platform.train.planning.inputs import prepared
 
 
 def together(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

@@ -11,18 +11,18 @@ from transformers import ModernBertConfig, ModernBertForMaskedLM
 
 from benchmarks.plain_loop import plain_step, stock_inputs
 from xlm_models.batch import Batch
-from xlm_models.heads import LanguageModel
 from xlm_models.huggingface.config import from_hf_config, to_hf_config
 from xlm_models.huggingface.weights import from_hf_weights
+from xlm_models.model import LanguageModel
 from xlm_models.step import as_tensor
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.train import recipe
 from xlm_platform.train.events import mean_of
-from xlm_platform.train.run import Run
-from xlm_platform.train.start import make_step, new_model
-from xlm_platform.train.validate import Validation
+from xlm_platform.train.planning import recipe
+from xlm_platform.train.planning.run import Run
+from xlm_platform.train.worker.initial_state import make_step, new_model
+from xlm_platform.train.worker.validate import Validation
 
 PEER = "ModernBERT"
 _CALIBRATION_STEPS = 3

@@ -1,3 +1,3 @@
-from xlm_platform.cli import main
+from xlm_platform.cli.commands import main
 
 main()

@@ -11,24 +11,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xlm_models.errors import UserError
-from xlm_platform.settings.common import BaseJob
+from xlm_platform.network.uris import absolute, is_uri
+from xlm_platform.runtime.submit import Jobs, RayJob, job_files
+from xlm_platform.settings.base import BaseJob
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load, load_either, load_job
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import write_template
-from xlm_platform.submit import Jobs, RayJob, job_files
-from xlm_platform.uris import absolute, is_uri
 
 if TYPE_CHECKING:
     from xlm_models.inference import Pretrained
+    from xlm_platform.cleanup import Unused
     from xlm_platform.corpus.summary import Prepared
-    from xlm_platform.demo_masks import FilledMask
-    from xlm_platform.evaluation import Adapted, Evaluation
+    from xlm_platform.demo.masks import FilledMask
+    from xlm_platform.evaluate.command import Adapted, Evaluation
     from xlm_platform.finetune.command import Finetuned
     from xlm_platform.search.command import Searched
-    from xlm_platform.train.estimate import Estimate
-    from xlm_platform.train.pretrain import Trained
-    from xlm_platform.unused import Unused
+    from xlm_platform.train.command import Trained
+    from xlm_platform.train.planning.estimate import Estimate
 
 __all__ = [
     "Job",
@@ -65,7 +65,7 @@ def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
     """Ingest the text, learn the vocabulary and encode. What is cached is verified, and not done again."""
     checked = load_job(job, overrides)
     from xlm_platform.corpus.summary import summarise
-    from xlm_platform.train.setup import prepared
+    from xlm_platform.train.planning.inputs import prepared
 
     with prepared(checked, thorough=True) as (setup, corpus):
         return summarise(setup.cache, corpus, setup.passed_over)
@@ -74,8 +74,8 @@ def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
 def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
     """What the job would train on and cost, as a new run. Prepares the data if needed."""
     checked = load_job(job, overrides)
-    from xlm_platform.train.estimate import estimate
-    from xlm_platform.train.setup import new_run
+    from xlm_platform.train.planning.estimate import estimate
+    from xlm_platform.train.planning.inputs import new_run
 
     with new_run(checked) as run:
         return estimate(run)
@@ -84,7 +84,7 @@ def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
 def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
     """Prepare if needed, then train, or resume the run of that name."""
     checked = load_job(job, overrides)
-    from xlm_platform.train.pretrain import pretrain
+    from xlm_platform.train.command import pretrain
 
     return pretrain(checked)
 
@@ -116,7 +116,7 @@ def evaluate(
     baselines: Sequence[str] = (),
 ) -> Evaluation:
     """Score with no fine-tuning, by `retrieval`, `probe` or `loss`. `lang` is the probe's source, or the text's."""
-    from xlm_platform import evaluation
+    from xlm_platform.evaluate import command as evaluation
 
     path = absolute(str(data), Path.cwd())
     return evaluation.evaluate([str(model), *baselines], measure, path, layer, languages or None, lang, max_examples)
@@ -127,8 +127,8 @@ def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overw
     if not (checked := load_job(job, overrides)).model.origin:
         raise UserError("There is nothing to adapt. Set model.from, and vocab.trim or vocab.extend.")
     target = _local(folder)
-    from xlm_platform import evaluation
-    from xlm_platform.train.setup import new_run
+    from xlm_platform.evaluate import command as evaluation
+    from xlm_platform.train.planning.inputs import new_run
 
     with new_run(checked, anew=True) as run:
         return evaluation.adapt(run, target, overwrite)
@@ -136,31 +136,31 @@ def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overw
 
 def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tuple[Trained, list[FilledMask]]:
     """Pretrain a tiny model on Django's translations, and fill some masks in held-out lines."""
-    from xlm_platform.demo import demo_job
+    from xlm_platform.demo.job import demo_job
 
     trained = train(job := demo_job("demo", overrides, Path(folder)))
-    from xlm_platform.demo_masks import fill_held_out
+    from xlm_platform.demo.masks import fill_held_out
 
     return trained, list(fill_held_out(load_model(trained.run), job))
 
 
 def demo_search(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> Searched:
     """A small search on the demo's text."""
-    from xlm_platform.demo import demo_job
+    from xlm_platform.demo.job import demo_job
 
     return tune(demo_job("demo-search", overrides, Path(folder), ["search.scale=search"]))
 
 
 def load_model(model: str | Path) -> Pretrained:
     """Load a run, checkpoint, exported folder or hub name, for `fill_mask`, `embed`, `generate` or `predict`."""
-    from xlm_platform.train import pretrained
+    from xlm_platform.models import load as pretrained
 
     return pretrained.load_model(model)
 
 
 def export(model: str | Path, folder: str | Path, overwrite: bool = False, lang: str | None = None) -> Path:
     """Write a folder that transformers loads. Under language embeddings, its pipelines read `lang`."""
-    from xlm_platform.train.pretrained import export_model
+    from xlm_platform.models.load import export_model
 
     export_model(model, _local(folder), overwrite, lang)
     return Path(folder)
@@ -178,9 +178,9 @@ def clean(target: str | Path = "runs", delete: bool = False, force: bool = False
 
     Data whose raw text is gone is kept, unless `force` is given.
     """
-    from xlm_platform import unused
+    from xlm_platform import cleanup
 
-    return unused.clean(_job_or_storage(target).root, delete, force)
+    return cleanup.clean(_job_or_storage(target).root, delete, force)
 
 
 def submit(

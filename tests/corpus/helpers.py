@@ -6,16 +6,16 @@ import random
 import numpy as np
 import pyarrow as pa
 
-from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.ingest import ingest
+from xlm_platform.corpus.files.sources import find_text
+from xlm_platform.corpus.ingest.one_file import ingest
 from xlm_platform.corpus.manifest import read_tokens
-from xlm_platform.corpus.shards import read_shard
-from xlm_platform.corpus.sources import find_text
+from xlm_platform.corpus.text_shards import read_shard
 from xlm_platform.corpus.token_shards import read_token_shard
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Data
-from xlm_platform.storage import Location
-from xlm_platform.train.setup import Setup
+from xlm_platform.storage.cache import Cache
+from xlm_platform.storage.location import Location
+from xlm_platform.train.planning.inputs import Setup
 
 COMPRESSORS = {
     "gz": gzip.compress,

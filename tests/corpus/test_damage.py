@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from tests.corpus.helpers import sentences, write_files
 from xlm_platform import api
-from xlm_platform.corpus import ingest
-from xlm_platform.corpus.cache import Cache, DamagedData
+from xlm_platform.corpus.ingest import one_file
 from xlm_platform.corpus.manifest import Vocabulary
 from xlm_platform.corpus.token_shards import read_token_ranges, read_token_shard, write_token_shard
-from xlm_platform.storage import Location
+from xlm_platform.storage.cache import Cache, DamagedData
+from xlm_platform.storage.location import Location
 
 HARMS = {
     "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
@@ -39,7 +39,7 @@ def whole(tmp_path_factory):
     write_files(folder, {"pairs/c.a-b.a": sentences(60, 2), "pairs/c.a-b.b": sentences(60, 3)})
     job = {"data": {"text": str(folder / "text"), "parallel": str(folder / "pairs")}, "vocab": {"size": 80}}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ingest, "SHARD_BYTES", 20_000)
+        patch.setattr(one_file, "SHARD_BYTES", 20_000)
         digest = api.prepare(job, [f"storage={folder}/runs"]).digest
         yield job, folder / "runs", digest
 

@@ -8,20 +8,21 @@ import pytest
 
 from tests.corpus.helpers import here, ingested, parts_of, prepare_files, sentences, tokens_of, write_files
 from xlm_models.errors import UserError
-from xlm_platform.corpus import bundles, formats, ingest
-from xlm_platform.corpus.gather import Gathered
 from xlm_platform.corpus.held_out import Barred, hold_out
+from xlm_platform.corpus.ingest import bundles, one_file
+from xlm_platform.corpus.ingest.gather import Gathered
 from xlm_platform.corpus.manifest import read_counts
-from xlm_platform.corpus.shards import read_shard
+from xlm_platform.corpus.text_shards import read_shard
 from xlm_platform.corpus.vocabulary import sample_shard, sampling_rates
 from xlm_platform.settings.pretraining import Vocab
+from xlm_platform.storage import lines as formats
 
 FILES = {"a.txt": sentences(2000), "b.txt": sentences(200, 1, "абвгдежз")}
 
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(ingest, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(one_file, "SHARD_BYTES", 50_000)
 
 
 def text_of(folder, name, lines):
@@ -199,7 +200,7 @@ def test_one_more_small_file_changes_one_bundle(tmp_path, monkeypatch):
 def test_an_interrupted_reading_keeps_its_shards_and_ends_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "BLOCK_BYTES", 7000)
     content = "\n\n".join("\n".join(sentences(7, seed)) for seed in range(700))
-    expected, write, written = ingested(tmp_path / "whole", content)[1], ingest.write_shard, []
+    expected, write, written = ingested(tmp_path / "whole", content)[1], one_file.write_shard, []
 
     def interrupted(*call):
         if len(written) == 3:
@@ -208,7 +209,7 @@ def test_an_interrupted_reading_keeps_its_shards_and_ends_the_same(tmp_path, mon
         written.append(write(*call))
         return written[-1]
 
-    monkeypatch.setattr(ingest, "write_shard", interrupted)
+    monkeypatch.setattr(one_file, "write_shard", interrupted)
     with pytest.raises(KeyboardInterrupt):
         prepare_files(tmp_path, {"a.txt": content})
     assert prepare_files(tmp_path, {})[1].languages["a"].tally.documents == 700

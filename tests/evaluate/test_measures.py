@@ -15,15 +15,15 @@ from tests.evaluate.helpers import topic_task
 from tests.train.helpers import finished, launch
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
-from xlm_models.heads import LanguageModel
 from xlm_models.inference import Pretrained
+from xlm_models.model import LanguageModel
 from xlm_models.tokenizers.unigram import UnigramTokenizer
-from xlm_platform import api, evaluation
-from xlm_platform.evaluate import losses, unseen
+from xlm_platform import api
+from xlm_platform.evaluate import command, losses, unseen
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.texts import load_texts
+from xlm_platform.models.load import load_model
 from xlm_platform.train.events import Measured
-from xlm_platform.train.pretrained import load_model
 
 
 def retrieved_by_transformers(folder, own, english, layer):
@@ -163,7 +163,7 @@ def test_loss_on_any_text(pretrained, django_corpus):
 def test_the_loss_leaves_out_what_the_run_and_its_parent_trained_on(small_job, tmp_path, monkeypatch, capsys):
     def scored(model, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(evaluation, "text_losses", lambda _, texts, most: seen.append(texts) or {"en": {"loss": 1}})
+            patch.setattr(command, "text_losses", lambda _, texts, most: seen.append(texts) or {"en": {"loss": 1}})
             return api.evaluate(model, "loss", tmp_path / "mixed", **options).left_out, set(seen[-1]["en"])
 
     first, second, new, seen = sentences(400), sentences(200, 1), sentences(50, 2), []

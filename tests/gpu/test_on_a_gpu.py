@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.models.helpers import (
+from tests.xlm_models.helpers import (
     as_transformers,
     losses_of,
     make_step,
@@ -18,9 +18,9 @@ from tests.models.helpers import (
 )
 from xlm_models.batch import IGNORED
 from xlm_models.config import EncoderConfig, OptimizerConfig
-from xlm_models.gauges import Stopwatch, matmul_rate, peak_rate
 from xlm_models.hardware import Execution
-from xlm_models.heads import LanguageModel
+from xlm_models.measure import Stopwatch, matmul_rate, peak_rate
+from xlm_models.model import LanguageModel
 from xlm_models.step import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

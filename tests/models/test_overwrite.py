@@ -9,13 +9,13 @@ import pytest
 import transformers
 from torch.testing import assert_close
 
-from tests.models.helpers import random_model, save_bert, small_config
-from tests.models.test_bpe import learned
 from tests.train.helpers import finished
+from tests.xlm_models.helpers import random_model, save_bert, small_config
+from tests.xlm_models.test_bpe import learned
 from xlm_models.errors import UserError
 from xlm_models.huggingface import folder as hf_folder
 from xlm_platform import api
-from xlm_platform.train.pretrained import write_export
+from xlm_platform.models.load import write_export
 
 USERS_OWN = ["README.md", "vocab", "codes", "words.py", "vocab.txt", "model.bin", "notes/model.safetensors"]
 

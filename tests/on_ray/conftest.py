@@ -1,7 +1,7 @@
 import pytest
 
-from xlm_platform.runtime import Runtime
-from xlm_platform.storage import Location
+from xlm_platform.runtime.session import Runtime
+from xlm_platform.storage.location import Location
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,10 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.on_ray.helpers import free_port, wait_for
+from xlm_platform.models.checkpoint import Checkpoints
 from xlm_platform.search.records import Trials
 from xlm_platform.settings.load import load_job
-from xlm_platform.storage import Location
-from xlm_platform.train.checkpoint import Checkpoints
+from xlm_platform.storage.location import Location
 
 STEPS = 600
 

@@ -19,12 +19,14 @@ from tests.docs import ROOT, blocks, commands
 from tests.evaluate.helpers import topic_task
 from tests.stream.helpers import same
 from tests.train.helpers import final_weights, finished, launch, losses
-from xlm_platform import api, cli, nodes
-from xlm_platform.storage import Location
+from xlm_platform import api
+from xlm_platform.cli.commands import app
+from xlm_platform.launch import elastic
+from xlm_platform.models.checkpoint import Checkpoints
+from xlm_platform.runtime import nodes
+from xlm_platform.storage.location import Location
 from xlm_platform.stream import datasource
-from xlm_platform.train import placement
-from xlm_platform.train.checkpoint import Checkpoints
-from xlm_platform.train.run import Run
+from xlm_platform.train.planning.run import Run
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -180,7 +182,7 @@ def test_a_stopped_trial_of_two_workers_frees_them_for_the_next(small_job, tmp_p
 
 
 def test_a_gpu_that_cannot_come_is_refused(small_job, monkeypatch):
-    monkeypatch.setattr(placement, "SECONDS_FOR_AN_AUTOSCALER", 0)
+    monkeypatch.setattr(elastic, "SECONDS_FOR_AN_AUTOSCALER", 0)
     with pytest.raises(api.UserError, match="no node is on its way"):
         api.train(small_job("no-gpu", "cluster={device: gpu, workers: 256}", "train.batch_size=256"))
 
@@ -218,7 +220,7 @@ def test_the_commands_in_the_docs_run(small_job, xlm_job, django_corpus, django_
         small = (
             tiny if own[0] in ("plan", "train", "tune") else ["--max-examples", "20"] if own[0] == "evaluate" else []
         )
-        result = CliRunner().invoke(cli.app, [*own, *small], catch_exceptions=False)
+        result = CliRunner().invoke(app, [*own, *small], catch_exceptions=False)
         assert (result.exit_code, bool(result.stdout)) == (0, True), arguments
     [program] = blocks(ROOT / "docs" / "jobs.md", "python")
     exec(program, {})

@@ -15,21 +15,21 @@ from tests.corpus.helpers import here, parts_of, prepare_files, sentences, write
 from tests.evaluate.helpers import topic_task
 from xlm_models.errors import UserError
 from xlm_platform.evaluate import losses
-from xlm_platform.evaluate.sampling import Sample
-from xlm_platform.evaluate.sampling import parts_of as parts_of_text
 from xlm_platform.finetune.worker import Rank
+from xlm_platform.launch.resources import room_for_trials
+from xlm_platform.scores.sampling import Sample
+from xlm_platform.scores.sampling import parts_of as parts_of_text
 from xlm_platform.search.proposals import Proposals, known_points
 from xlm_platform.search.ranking import lead_of, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial, Trials, falls_behind
 from xlm_platform.search.report import PAGE, TABLE, WINNER, report_files
-from xlm_platform.search.setting import planned, settle
+from xlm_platform.search.shared import planned, settle
 from xlm_platform.search.space import Space, job_at
 from xlm_platform.search.trial import run_trial
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.templates import TEMPLATES
-from xlm_platform.storage import Location
-from xlm_platform.train.resources import room_for_trials
-from xlm_platform.train.worker import work
+from xlm_platform.storage.location import Location
+from xlm_platform.train.worker.main import work
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,7 @@ import pytest
 from tests.stored.make import TEXT
 from tests.train.helpers import finished, losses
 from xlm_platform import api
-from xlm_platform.storage import FORMAT_VERSION
+from xlm_platform.storage.location import FORMAT_VERSION
 from xlm_platform.train.events import Validated
 
 

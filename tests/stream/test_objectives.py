@@ -10,8 +10,8 @@ from tests.corpus.helpers import prepared, tokens_of
 from tests.stream.helpers import joined, same, unmasked
 from xlm_models.batch import IGNORED
 from xlm_platform.corpus.manifest import read_counts
-from xlm_platform.train.estimate import estimate
-from xlm_platform.train.run import Run
+from xlm_platform.train.planning.estimate import estimate
+from xlm_platform.train.planning.run import Run
 
 MIXED = ["train.objectives={mlm: 2, clm: 1, tlm: 3}", "train.steps=600"]
 

@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 
 from tests.stream.helpers import joined, same, unmasked
 from xlm_models.errors import UserError
-from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, Language, Tally, Vocabulary
 from xlm_platform.corpus.temperature import capped, normalised
 from xlm_platform.corpus.token_shards import BLOCK_BYTES, write_token_shard
 from xlm_platform.settings.load import load_job
-from xlm_platform.storage import Damaged, Location
+from xlm_platform.storage.cache import Cache
+from xlm_platform.storage.location import Damaged, Location
 from xlm_platform.stream import batches
 from xlm_platform.stream.batches import Stream
-from xlm_platform.stream.mixture import quota
+from xlm_platform.stream.quota import quota
 from xlm_platform.stream.shuffle import shuffled_rows
-from xlm_platform.train.recipe import extended, first_plan
+from xlm_platform.train.planning.recipe import extended, first_plan
 
 SIZES = {"big": 200_000, "mid": 9000, "rare": 20}
 FIRST_ID = {"big": 10, "mid": 300_000, "rare": 400_000}

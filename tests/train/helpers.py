@@ -4,11 +4,11 @@ from dataclasses import replace
 import torch
 
 from tests.corpus.helpers import here
-from xlm_platform.train.checkpoint import MODEL, Checkpoints
+from xlm_platform.models.checkpoint import MODEL, Checkpoints
+from xlm_platform.models.tensors import read_tensors
 from xlm_platform.train.events import Progress, Saved
-from xlm_platform.train.setup import Setup
-from xlm_platform.train.tensors import read_tensors
-from xlm_platform.train.worker import work
+from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.worker.main import work
 
 
 def launch(job, tell=print, rank=0, ranks=1, **hooks):

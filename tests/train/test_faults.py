@@ -11,18 +11,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.models.helpers import on_ranks
 from tests.train.helpers import after, final_weights, finished, launch, losses
+from tests.xlm_models.helpers import on_ranks
 from xlm_models.errors import UserError
-from xlm_models.heads import LanguageModel
+from xlm_models.model import LanguageModel
 from xlm_models.sharding import Share
-from xlm_platform import api, lease, storage
-from xlm_platform.lease import Beat, exclusively
-from xlm_platform.storage import Location
-from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoints
+from xlm_platform import api
+from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoints
+from xlm_platform.models.tensors import read_tensors
+from xlm_platform.storage import lease, location
+from xlm_platform.storage.lease import Beat, exclusively
+from xlm_platform.storage.location import Location
 from xlm_platform.train.events import Measured, Progress, Saved
-from xlm_platform.train.tensors import read_tensors
-from xlm_platform.train.worker import work
+from xlm_platform.train.worker.main import work
 
 
 def test_an_interrupted_run_saves_and_loses_no_step(small_job):
@@ -47,7 +48,7 @@ def test_a_save_outlasts_storage_that_is_away(small_job, monkeypatch):
             raise OSError(errno.ESTALE, "Stale file handle")
 
     (run, events), calls = launch(small_job("stale", "train.steps=4")), itertools.count()
-    monkeypatch.setattr(storage.os, "fsync", fsync)
+    monkeypatch.setattr(location.os, "fsync", fsync)
     assert [event.step for event in events if isinstance(event, Saved)] == [4]
     assert run.checkpoints.listed()[0].verified()
 
@@ -71,7 +72,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(small_job, monkeypatch):
 
     run, events = launch(job := small_job("full", "train.keep_checkpoints=1"))
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
-        patch.setattr(storage.os, "fsync", fsync)
+        patch.setattr(location.os, "fsync", fsync)
         list(events)
     assert not run.checkpoints.folder(8).children()
     assert list(losses(finished(job)[1])) == list(range(5, 13))

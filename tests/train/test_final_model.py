@@ -9,17 +9,17 @@ import torch
 
 from tests.corpus.helpers import sentences, write_files
 from tests.train.helpers import finished, launch
-from xlm_models.heads import LanguageModel
-from xlm_platform.train import worker
+from xlm_models.model import LanguageModel
 from xlm_platform.train.advice import advice
 from xlm_platform.train.events import Busy, Measured, Score, Validated
-from xlm_platform.train.loop import Diverged
+from xlm_platform.train.worker import main
+from xlm_platform.train.worker.loop import Diverged
 
 
 def script_validations(monkeypatch, *rounds):
     """Each round is a loss, and how far its tenths lie above and below that."""
     scores = (Score(loss, 0, 9, 100, (loss + noise * np.tile([1, -1], 5)).tolist()) for loss, noise in rounds)
-    monkeypatch.setattr(worker, "Validation", lambda *_: lambda *_: {"mlm": {"en": next(scores)}})
+    monkeypatch.setattr(main, "Validation", lambda *_: lambda *_: {"mlm": {"en": next(scores)}})
 
 
 @pytest.mark.parametrize(
@@ -64,13 +64,13 @@ def test_the_last_step_is_saved_before_it_is_validated_and_a_resume_takes_that_u
     settings = ["train={valid_every: 100, checkpoint_every: 100}", "evaluate={bits_per_byte: true, max_examples: 5}"]
     whole, _ = finished(small_job("validated-at-once", *settings))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(worker, "Validation", lambda *_: killed)
+        patch.setattr(main, "Validation", lambda *_: killed)
         finished(small_job("validated-later", *settings))
     run, _ = launch(small_job("validated-later", *settings))
     [saved] = run.checkpoints.listed()
     assert (saved.verified().record.step, run.is_over(saved)) == (12, False)
 
-    events = list(worker.work(run, saved, torch.device("cpu"), quick=run.quick_measures()))
+    events = list(main.work(run, saved, torch.device("cpu"), quick=run.quick_measures()))
     assert [type(event) for event in events if isinstance(event, Validated | Measured)] == [Validated, Measured]
     record, expected = run.checkpoints.listed()[-1].record, whole.checkpoints.listed()[-1].record
     assert (record.files, record.valid, record.awaits_validation) == (expected.files, expected.valid, False)

@@ -12,8 +12,8 @@ from tests.corpus.helpers import sentences, write_files
 from tests.train.helpers import after, final_weights, finished, launch, losses
 from xlm_models.errors import UserError
 from xlm_platform import api
-from xlm_platform.corpus.cache import DamagedData
-from xlm_platform.train.holds import holding
+from xlm_platform.models.holds import holding
+from xlm_platform.storage.cache import DamagedData
 
 FILES = {"en.txt": sentences(300), "sw.txt": sentences(100, 1)}
 

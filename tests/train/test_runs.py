@@ -9,11 +9,12 @@ from torch.testing import assert_close
 
 from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
-from xlm_models.heads import LanguageModel
-from xlm_platform.storage import FORMAT_VERSION
-from xlm_platform.train import tensors, worker
+from xlm_models.model import LanguageModel
+from xlm_platform.models import tensors
+from xlm_platform.storage.location import FORMAT_VERSION
 from xlm_platform.train.events import Progress, Saved, Score, Validated
-from xlm_platform.train.loop import Diverged
+from xlm_platform.train.worker import main
+from xlm_platform.train.worker.loop import Diverged
 
 RECIPES = ["xlm-r", "xlm", "modern"]
 
@@ -66,7 +67,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_overwritten(small_job):
 def test_the_last_few_and_the_best_are_kept(small_job, monkeypatch):
     def scored(*values):
         script = iter(values)
-        monkeypatch.setattr(worker, "Validation", lambda *_: lambda *_: {"mlm": {"en": Score(next(script), 0, 0, 1)}})
+        monkeypatch.setattr(main, "Validation", lambda *_: lambda *_: {"mlm": {"en": Score(next(script), 0, 0, 1)}})
 
     settings = ["train.valid_every=3", "train.checkpoint_every=2", "train.keep_checkpoints=2"]
     scored(5, 6, 4, 7)

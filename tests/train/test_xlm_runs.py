@@ -11,13 +11,13 @@ from tests.corpus.helpers import prepared
 from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
 from xlm_platform import api
-from xlm_platform.train import worker
-from xlm_platform.train.checkpoint import OPTIMIZER
+from xlm_platform.models.checkpoint import OPTIMIZER
+from xlm_platform.models.tensors import read_tensors
 from xlm_platform.train.events import Score, Validated
-from xlm_platform.train.recipe import extended
-from xlm_platform.train.run import Run
-from xlm_platform.train.start import inherited
-from xlm_platform.train.tensors import read_tensors
+from xlm_platform.train.planning.recipe import extended
+from xlm_platform.train.planning.run import Run
+from xlm_platform.train.worker import main
+from xlm_platform.train.worker.initial_state import inherited
 
 ALL = "train.objectives={mlm: 1, clm: 1, tlm: 1}"
 

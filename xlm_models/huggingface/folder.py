@@ -5,11 +5,11 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from xlm_models.heads import Model
 from xlm_models.huggingface.config import read_config, to_hf_config
 from xlm_models.huggingface.files import CONFIG, WEIGHTS, reading_weights, weight_files, write_json
 from xlm_models.huggingface.tokenizer import read_tokenizer, save_tokenizer
 from xlm_models.huggingface.weights import from_hf_weights, to_hf_weights, with_default_language
+from xlm_models.model import Model
 from xlm_models.tasks import model_class
 from xlm_models.tokenizers import Tokenizer
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from xlm_models.config import EncoderConfig, Layout
-from xlm_models.huggingface import unigram
+from xlm_models.huggingface import tokenizer_json
 from xlm_models.huggingface.files import Unsupported, read_json, write_json
 from xlm_models.tokenizers import Tokenizer, bpe, words
 from xlm_models.tokenizers.unigram import UnigramTokenizer
@@ -22,8 +22,8 @@ TOKENIZER_FILES = [TOKENIZER_CONFIG, FAST, *PLAIN_FILES, *CARRIED_FILES, bpe.VOC
 
 def save_tokenizer(tokenizer: Tokenizer, config: EncoderConfig, folder: Path) -> None:
     if isinstance(tokenizer, UnigramTokenizer):
-        write_json(folder / FAST, unigram.to_hf_tokenizer(tokenizer))
-        settings = unigram.SETTINGS
+        write_json(folder / FAST, tokenizer_json.to_hf_tokenizer(tokenizer))
+        settings = tokenizer_json.SETTINGS
     else:
         assert isinstance(tokenizer, bpe.BpeTokenizer)
         settings = _save_bpe(tokenizer, folder, config.layout)
@@ -40,7 +40,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
                 return _read_bpe(folder, *names, settings)
         if not (folder / FAST).exists():
             raise Unsupported(f"{folder / FAST} is missing. Save the model and its tokenizer into the same folder.")
-    return unigram.from_hf_tokenizer(read_json(folder / FAST))
+    return tokenizer_json.from_hf_tokenizer(read_json(folder / FAST))
 
 
 def _save_bpe(tokenizer: bpe.BpeTokenizer, folder: Path, layout: Layout) -> dict[str, Any]:

@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from xlm_models.objectives import PAIR_OPENERS
 from xlm_models.tokenizers import SpecialIds
-from xlm_platform.corpus.cache import Cache, damaged_among, key_of
-from xlm_platform.corpus.gather import Gathered, Key
 from xlm_platform.corpus.held_out import Barred, HeldOut, split_shard
+from xlm_platform.corpus.ingest.gather import Gathered, Key
 from xlm_platform.corpus.manifest import (
     BUCKETS,
     Language,
@@ -23,8 +22,9 @@ from xlm_platform.corpus.manifest import (
     write_counts,
     write_tokens,
 )
-from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, STARTS_DOCUMENT, TextShard, line_sizes
+from xlm_platform.corpus.text_shards import CONTINUES_LINE, SIDES, STARTS_DOCUMENT, TextShard, line_sizes
 from xlm_platform.corpus.token_shards import read_token_shard, write_token_shard
+from xlm_platform.storage.cache import Cache, damaged_among, key_of
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.clean import clean
-from xlm_platform.corpus.shards import CONTINUES_LINE, SIDES, Text, TextShard, line_sizes, read_shard
+from xlm_platform.corpus.normalise import clean
+from xlm_platform.corpus.text_shards import CONTINUES_LINE, SIDES, Text, TextShard, line_sizes, read_shard
+from xlm_platform.storage.cache import Cache
 
 _SENTENCE_END, _SHORTEST_SENTENCE_BYTES = r"[.!?…।؟۔]+[\"'”’»)]* |[。！？\t]", 24
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from xlm_platform.corpus.cache import Cache, damaged_among
 from xlm_platform.corpus.manifest import Corpus, Language, Pair, read_counts, read_held_out_lines, read_tokens
-from xlm_platform.corpus.shards import read_shard
+from xlm_platform.corpus.text_shards import read_shard
 from xlm_platform.corpus.token_shards import read_token_shard, stored_bytes
-from xlm_platform.mapping import Map, Work
+from xlm_platform.runtime.parallel_map import Map, Work
+from xlm_platform.storage.cache import Cache, damaged_among
 
 _WORTH_RAY_BYTES = 1 << 33  # One core verifies about a gigabyte a second.
 

@@ -11,7 +11,7 @@ import xxhash
 from xlm_models.config import VocabularyKind
 from xlm_models.objectives import PAIR_OPENERS
 from xlm_models.tokenizers import SpecialIds, Tokenizer, load_tokenizer
-from xlm_platform.corpus.cache import Cache, DamagedData, key_of
+from xlm_platform.storage.cache import Cache, DamagedData, key_of
 
 # The lengths that TLM's rows are padded to: seven to an octave, so that under a tenth of any row is padding.
 BUCKETS = sorted({math.ceil(2 ** (step / 7)) for step in range(14, 15 * 7 + 1)})

@@ -9,13 +9,11 @@ from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer, load_tokenizer
 from xlm_models.tokenizers.adapt import trimmed
 from xlm_models.tokenizers.bpe import Code, parse_codes, require_packages
-from xlm_platform.console import note, some_of
-from xlm_platform.corpus.cache import Cache, DamagedData, key_of
 from xlm_platform.corpus.encode import TokenShard, encode_shard, finish
-from xlm_platform.corpus.find import Found
-from xlm_platform.corpus.formats import read_lines
-from xlm_platform.corpus.gather import Gathered, Key, gather
+from xlm_platform.corpus.files.find import Found
 from xlm_platform.corpus.held_out import Barred, HeldOut, hold_out
+from xlm_platform.corpus.ingest.gather import Gathered, Key, gather
+from xlm_platform.corpus.ingest.many_files import read_files
 from xlm_platform.corpus.integrity import check_corpus, check_text
 from xlm_platform.corpus.manifest import (
     Corpus,
@@ -27,12 +25,14 @@ from xlm_platform.corpus.manifest import (
     write_counts,
 )
 from xlm_platform.corpus.provenance import SourcedCorpus, SourceFile, source_file
-from xlm_platform.corpus.read_files import read_files
-from xlm_platform.corpus.shards import Text
+from xlm_platform.corpus.text_shards import Text
 from xlm_platform.corpus.vocabulary import draw_samples, learn_tokenizer, store_vocabulary
-from xlm_platform.mapping import Map, Work, fill
+from xlm_platform.output.console import note, some_of
+from xlm_platform.runtime.parallel_map import Map, Work, fill
 from xlm_platform.settings.pretraining import Data, Vocab
-from xlm_platform.storage import Location
+from xlm_platform.storage.cache import Cache, DamagedData, key_of
+from xlm_platform.storage.lines import read_lines
+from xlm_platform.storage.location import Location
 
 _DATA_KEYS = {"languages", "max_languages", "aliases", "max_bytes", "held_out_share", "held_out_bytes"}
 

@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.bundles import fingerprint_files
-from xlm_platform.corpus.cache import Cache, key_of
-from xlm_platform.corpus.find import Found
+from xlm_platform.corpus.files.find import Found
+from xlm_platform.corpus.files.sources import RawFile
+from xlm_platform.corpus.ingest.bundles import fingerprint_files
+from xlm_platform.corpus.ingest.many_files import ingest_all
 from xlm_platform.corpus.manifest import Corpus
-from xlm_platform.corpus.read_files import ingest_all
-from xlm_platform.corpus.sources import RawFile
-from xlm_platform.mapping import Map
+from xlm_platform.runtime.parallel_map import Map
 from xlm_platform.settings.pretraining import Data
-from xlm_platform.storage import Location
+from xlm_platform.storage.cache import Cache, key_of
+from xlm_platform.storage.location import Location
 
 _QUICK_TO_READ_BYTES = 1 << 26
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from xlm_platform.corpus.cache import Cache
 from xlm_platform.corpus.manifest import Corpus, Tally
+from xlm_platform.storage.cache import Cache
 
 _MOST_PLOTTED = 200
 

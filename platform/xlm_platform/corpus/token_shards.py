@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from xlm_platform.corpus.cache import Cache, Range
 from xlm_platform.corpus.manifest import Vocabulary, plausible_tokens
+from xlm_platform.storage.cache import Cache, Range
 
 BLOCK_BYTES = 512
 _TOKEN_BYTES = BLOCK_BYTES - 8  # Of each block.

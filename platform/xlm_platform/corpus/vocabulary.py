@@ -14,15 +14,15 @@ from xlm_models.tokenizers.alphabet import count_characters
 from xlm_models.tokenizers.bpe import Code
 from xlm_models.tokenizers.learn_bpe import learn_bpe
 from xlm_models.tokenizers.learn_unigram import MAX_LINE_BYTES, learn_unigram
-from xlm_platform.corpus.cache import Cache, damaged_among
-from xlm_platform.corpus.clean import cut
-from xlm_platform.corpus.gather import Gathered, Key
 from xlm_platform.corpus.held_out import Barred, split_shard
+from xlm_platform.corpus.ingest.gather import Gathered, Key
 from xlm_platform.corpus.manifest import Vocabulary, vocabulary_digest
-from xlm_platform.corpus.shards import TextShard
+from xlm_platform.corpus.normalise import cut
 from xlm_platform.corpus.temperature import temperature_shares
-from xlm_platform.mapping import Map, Work
+from xlm_platform.corpus.text_shards import TextShard
+from xlm_platform.runtime.parallel_map import Map, Work
 from xlm_platform.settings.pretraining import Vocab
+from xlm_platform.storage.cache import Cache, damaged_among
 
 DEFAULT_SIZE = 32_000
 SAMPLE_BYTES_PER_PIECE, LEAST_SAMPLE_BYTES = 1000, 8 * 10**6

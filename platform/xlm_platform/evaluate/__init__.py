@@ -1,1 +1,1 @@
-"""Measures of a model that need no fine-tuning, and the task data that fine-tuning shares."""
+"""Measures of a model that need no fine-tuning."""

@@ -4,15 +4,15 @@ import re
 from collections.abc import Sequence
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.bitext import find_bitext
-from xlm_platform.corpus.clean import clean
-from xlm_platform.corpus.codes import absent, base_language, chosen, matching
-from xlm_platform.corpus.formats import uncompressed
-from xlm_platform.corpus.layouts import is_beside_the_corpus
-from xlm_platform.corpus.listing import list_files
-from xlm_platform.corpus.readers import READERS
-from xlm_platform.corpus.sources import RawFile
+from xlm_platform.corpus.files.bitext import find_bitext
+from xlm_platform.corpus.files.layouts import is_beside_the_corpus
+from xlm_platform.corpus.files.listing import list_files
+from xlm_platform.corpus.files.sources import RawFile
+from xlm_platform.corpus.normalise import clean
+from xlm_platform.corpus.read.readers import READERS
+from xlm_platform.languages.codes import absent, base_language, chosen, matching
 from xlm_platform.settings.pretraining import Data
+from xlm_platform.storage.lines import uncompressed
 
 MAX_SENTENCES = 100_000  # Each is compared with each.
 Aligned = dict[str, list[tuple[str, str]]]  # By language: a sentence and its English.

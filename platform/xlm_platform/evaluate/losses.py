@@ -14,10 +14,10 @@ from xlm_models.inference import BATCH_TOKENS, Pretrained
 from xlm_models.objectives import make_batch
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import Tokenizer
-from xlm_platform.corpus.codes import embedded_as
-from xlm_platform.evaluate.sampling import Sample, sample_of
 from xlm_platform.evaluate.spans import Span, choose_spans
 from xlm_platform.evaluate.transfer import Results
+from xlm_platform.languages.codes import embedded_as
+from xlm_platform.scores.sampling import Sample, sample_of
 
 SPANS = 300
 _TOKENS, _ROW = 4096, 128

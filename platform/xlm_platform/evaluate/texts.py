@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.codes import absent, chosen
-from xlm_platform.corpus.ingest import rows_of
-from xlm_platform.corpus.readers import READERS
-from xlm_platform.corpus.sources import find_text, in_languages, named_codes
+from xlm_platform.corpus.files.sources import find_text, in_languages, named_codes
+from xlm_platform.corpus.ingest.one_file import rows_of
+from xlm_platform.corpus.read.readers import READERS
+from xlm_platform.languages.codes import absent, chosen
 from xlm_platform.settings.pretraining import Data
 
 SAMPLE_LINES = 2000

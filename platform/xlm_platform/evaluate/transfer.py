@@ -9,12 +9,12 @@ import numpy as np
 
 from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
-from xlm_platform.corpus.codes import embedded_as
 from xlm_platform.evaluate.aligned import Aligned
-from xlm_platform.evaluate.metrics import Labels, measure, sample_of_predictions
-from xlm_platform.evaluate.sampling import Sample, sample_of
-from xlm_platform.evaluate.task_data import Dataset
-from xlm_platform.evaluate.task_formats import Example
+from xlm_platform.languages.codes import embedded_as
+from xlm_platform.scores.sampling import Sample, sample_of
+from xlm_platform.tasks.dataset import Dataset
+from xlm_platform.tasks.formats import Example
+from xlm_platform.tasks.metrics import Labels, measure, sample_of_predictions
 
 Results = dict[str, dict[str, float]]  # By language and measure.
 _PENALTIES = (1e3, 1e2, 1e1, 1.0)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from xlm_models.errors import UserError
-from xlm_platform.console import note, some_of
-from xlm_platform.corpus.cache import Cache
-from xlm_platform.corpus.clean import clean
-from xlm_platform.corpus.codes import chosen
 from xlm_platform.corpus.manifest import Corpus, read_held_out_lines
-from xlm_platform.corpus.shards import SIDES, read_shard
+from xlm_platform.corpus.normalise import clean
+from xlm_platform.corpus.text_shards import SIDES, read_shard
 from xlm_platform.evaluate.texts import SAMPLE_LINES, sample_lines
-from xlm_platform.mapping import Work, tracked
+from xlm_platform.languages.codes import chosen
+from xlm_platform.output.console import note, some_of
+from xlm_platform.runtime.parallel_map import Work, tracked
+from xlm_platform.storage.cache import Cache
 
 _SPARE = 4  # So many times the lines are drawn, since some will be left out.
 _SEARCHED_WHOLE_BYTES = 1 << 30

@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from xlm_platform.console import note
-from xlm_platform.evaluate.task_data import Dataset, load_dataset
 from xlm_platform.finetune.records import (
     FinetuneRecord,
     fixed_settings,
@@ -17,16 +15,18 @@ from xlm_platform.finetune.records import (
     usable,
 )
 from xlm_platform.finetune.results import Outcome, Started, Table, Trial, table_of, trials_of
-from xlm_platform.layout import FINETUNING
-from xlm_platform.lease import Lease
-from xlm_platform.runtime import Runtime
+from xlm_platform.job_session import at_work, tracker_beside_ray
+from xlm_platform.models.find import BEST, Best
+from xlm_platform.models.holds import holding
+from xlm_platform.output.console import note
+from xlm_platform.runtime.session import Runtime
 from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.resume_rules import refuse_changes
+from xlm_platform.storage.layout import FINETUNING
+from xlm_platform.storage.lease import Lease
+from xlm_platform.tasks.dataset import Dataset, load_dataset
 from xlm_platform.tracking.tracker import Tracker, job_parameters
 from xlm_platform.train.events import Notice, Progress, Validated, mean_of
-from xlm_platform.train.fixed import refuse_changes
-from xlm_platform.train.holds import holding
-from xlm_platform.train.stored_model import BEST, Best
-from xlm_platform.workplace import at_work, tracker_beside_ray
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _launch(
     job: FinetuneJob, dataset: Dataset, pending: Callable[[], list[Trial]], runtime: Runtime, lease: Lease
 ) -> Generator[Any, None, None]:
     runtime.start()
-    from xlm_platform.train.launch import Remaining, on_ray  # Ray reads its settings when it is imported.
+    from xlm_platform.launch.restarts import Remaining, on_ray  # Ray reads its settings when it is imported.
 
     def remaining() -> Remaining | None:
         if not (trials := pending()):

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from xlm_models.heads import Model
-from xlm_platform.evaluate.foreign import ForeignTaskModel
+from xlm_models.model import Model
+from xlm_platform.models.transformers_model import ForeignTaskModel
 
 _ENCODER = "encoder.theirs."
 _DENSE = ["head.dense.weight", "head.dense.bias"]

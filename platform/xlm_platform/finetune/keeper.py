@@ -11,11 +11,11 @@ from xlm_models.step import Step
 from xlm_platform.finetune.earlier_names import present_names, renamed
 from xlm_platform.finetune.records import OUTCOME, unfinished
 from xlm_platform.finetune.results import Outcome
-from xlm_platform.lease import Lease
-from xlm_platform.storage import Damaged, Location, patiently
-from xlm_platform.train.checkpoint import MODEL, OPTIMIZER, Checkpoint, Checkpoints, Record
+from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoint, Checkpoints, Record
+from xlm_platform.models.tensors import on_the_host, tensor_files, whole_tensors
+from xlm_platform.storage.lease import Lease
+from xlm_platform.storage.location import Damaged, Location, patiently
 from xlm_platform.train.events import Scores, mean_of
-from xlm_platform.train.tensors import on_the_host, tensor_files, whole_tensors
 
 _BEST_WEIGHTS, _BEST = "best", "validation.json"
 Weights = dict[str, Tensor]

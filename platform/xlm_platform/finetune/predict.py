@@ -10,7 +10,7 @@ from xlm_models import hardware
 from xlm_models.batch import IGNORED, in_groups
 from xlm_models.step import Step, as_tensor
 from xlm_models.tasks import TaskModel, task_loss
-from xlm_platform.finetune.rows import Row, batch_of
+from xlm_platform.finetune.batches import Row, batch_of
 
 
 @torch.no_grad()

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xlm_models.config import Task
-from xlm_platform.evaluate.scoring_version import check_scoring_version
-from xlm_platform.evaluate.task_data import Dataset
 from xlm_platform.finetune.results import Outcome, Trial
+from xlm_platform.models.checkpoint import Checkpoints
+from xlm_platform.scores.version import check_scoring_version
 from xlm_platform.settings.finetuning import FinetuneJob
-from xlm_platform.storage import Location
-from xlm_platform.train.checkpoint import Checkpoints
+from xlm_platform.storage.location import Location
+from xlm_platform.tasks.dataset import Dataset
 
 OUTCOME = "outcome.json"
 # These may differ between launches. The files are compared by their examples, and the model by its weights.

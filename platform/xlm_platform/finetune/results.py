@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from xlm_platform.corpus.codes import matching
-from xlm_platform.evaluate.sampling import Sample
-from xlm_platform.evaluate.scoring_version import ScoringVersion
-from xlm_platform.evaluate.task_data import Dataset
+from xlm_platform.languages.codes import matching
+from xlm_platform.models.find import pinned
+from xlm_platform.scores.sampling import Sample
+from xlm_platform.scores.version import ScoringVersion
 from xlm_platform.settings.finetuning import FinetuneJob
-from xlm_platform.train.stored_model import pinned
+from xlm_platform.tasks.dataset import Dataset
 
 
 @dataclass(frozen=True)

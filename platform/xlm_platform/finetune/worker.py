@@ -13,25 +13,25 @@ from xlm_models.errors import UserError
 from xlm_models.step import Step, as_tensor
 from xlm_models.tasks import TaskModel
 from xlm_models.tokenizers import Tokenizer
-from xlm_platform.corpus.cache import key_of
-from xlm_platform.evaluate.foreign import ForeignModel, ForeignTaskModel
-from xlm_platform.evaluate.metrics import Labels, measure, only_answer, sample_of_predictions
-from xlm_platform.evaluate.scoring_version import SCORING_VERSION
-from xlm_platform.evaluate.task_data import Dataset, Split
+from xlm_platform.finetune.batches import Row, batch_of, shuffled, task_rows
 from xlm_platform.finetune.keeper import Keeper
 from xlm_platform.finetune.predict import predict
 from xlm_platform.finetune.records import fixed_settings
 from xlm_platform.finetune.results import Outcome, Started, Trial
-from xlm_platform.finetune.rows import Row, batch_of, shuffled, task_rows
-from xlm_platform.finetune.used_rows import UsedRows
-from xlm_platform.lease import Lease
-from xlm_platform.schedule import Schedule
+from xlm_platform.finetune.used_embeddings import UsedRows
+from xlm_platform.models.load import load_model
+from xlm_platform.models.transformers_model import ForeignModel, ForeignTaskModel
+from xlm_platform.scores.version import SCORING_VERSION
 from xlm_platform.settings.finetuning import FinetuneJob, TaskTrain
+from xlm_platform.storage.cache import key_of
+from xlm_platform.storage.lease import Lease
 from xlm_platform.stream.plan import lanes_of
+from xlm_platform.stream.schedule import Schedule
+from xlm_platform.tasks.dataset import Dataset, Split
+from xlm_platform.tasks.metrics import Labels, measure, only_answer, sample_of_predictions
 from xlm_platform.train.events import Event, Notice, Score, Scores, Validated
-from xlm_platform.train.loop import Intervals, train_loop
-from xlm_platform.train.pretrained import load_model
-from xlm_platform.train.stopping import Watch
+from xlm_platform.train.planning.early_stopping import Watch
+from xlm_platform.train.worker.loop import Intervals, train_loop
 
 
 @dataclass(frozen=True)

@@ -5,25 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from xlm_models.errors import UserError
-from xlm_platform.console import note
-from xlm_platform.corpus.cache import key_of
-from xlm_platform.evaluate.scoring_version import SCORING_VERSION, check_scoring_version
-from xlm_platform.evaluate.task_data import load_dataset
 from xlm_platform.finetune.records import fixed_settings as task_settings
-from xlm_platform.layout import SEARCH
-from xlm_platform.runtime import Runtime
+from xlm_platform.job_session import at_work, tracker_beside_ray
+from xlm_platform.output.console import note
+from xlm_platform.runtime.session import Runtime
+from xlm_platform.scores.version import SCORING_VERSION, check_scoring_version
 from xlm_platform.search.plots import label
 from xlm_platform.search.proposals import Proposals, known_points
 from xlm_platform.search.ranking import Ranked, ranked, verdict
 from xlm_platform.search.records import SCORED_LANGUAGES, Scoring, SearchRecord, Trial, Trials
 from xlm_platform.search.report import PAGE, WINNER, report_files
-from xlm_platform.search.setting import Setting, settle
+from xlm_platform.search.shared import Setting, settle
 from xlm_platform.search.space import Point, Space, settings_at
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.storage import Damaged
+from xlm_platform.settings.resume_rules import fixed_settings, refuse_changes
+from xlm_platform.storage.cache import key_of
+from xlm_platform.storage.layout import SEARCH
+from xlm_platform.storage.location import Damaged
+from xlm_platform.tasks.dataset import load_dataset
 from xlm_platform.tracking.tracker import Tracker, job_parameters
-from xlm_platform.train.fixed import fixed_settings, refuse_changes
-from xlm_platform.workplace import at_work, tracker_beside_ray
 
 _FIXED = (
     "search.score",
@@ -148,7 +148,7 @@ def _run(
     try:
         if first is not None:
             runtime.start()
-            from xlm_platform.search.on_tune import Listener, run_trials  # Ray reads its settings when it is imported.
+            from xlm_platform.search.ray_tune import Listener, run_trials  # Ray reads its settings when it is imported.
 
             listener = Listener(started, lambda trial, step, values: children[trial.name].metrics(step, values), ended)
             run_trials(setting, trials, first, proposals, listener, runtime)

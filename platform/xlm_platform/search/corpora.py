@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.cache import Cache, key_of
 from xlm_platform.corpus.manifest import Corpus, read_held_out_lines
 from xlm_platform.corpus.provenance import SourcedCorpus
-from xlm_platform.layout import CORPORA
-from xlm_platform.mapping import Map
+from xlm_platform.runtime.parallel_map import Map
 from xlm_platform.search.records import SearchRecord
 from xlm_platform.search.space import Point, Space, job_at, settings_at
-from xlm_platform.settings.common import Source
+from xlm_platform.settings.base import Source
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.storage import Location, StorageFault
-from xlm_platform.train.setup import Setup
+from xlm_platform.storage.cache import Cache, key_of
+from xlm_platform.storage.layout import CORPORA
+from xlm_platform.storage.location import Location, StorageFault
+from xlm_platform.train.planning.inputs import Setup
 
 _HOLDING_OUT = ("data.text", "data.valid", "data.aliases", "data.held_out")
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xlm_platform.evaluate.sampling import differences_by_part, margin_of, mean_sample, t_quantile
+from xlm_platform.scores.sampling import differences_by_part, margin_of, mean_sample, t_quantile
 from xlm_platform.search.records import Scoring, Trial
 
 Parts = dict[str, list[float]]  # By language.

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from xlm_platform.corpus.cache import key_of
-from xlm_platform.evaluate.sampling import Sample
-from xlm_platform.evaluate.scoring_version import ScoringVersion
-from xlm_platform.lease import Lease
-from xlm_platform.storage import Location
+from xlm_platform.scores.sampling import Sample
+from xlm_platform.scores.version import ScoringVersion
+from xlm_platform.storage.cache import key_of
+from xlm_platform.storage.lease import Lease
+from xlm_platform.storage.location import Location
 
 Status = Literal["running", "finished", "stopped", "failed"]
 RUNGS = (1, 2, 4)  # In eighths of a trial's steps.

@@ -9,14 +9,14 @@ from typing import Any
 import jinja2
 from ruamel.yaml import YAML
 
+from xlm_platform.network.uris import scrubbed
+from xlm_platform.output.spreadsheet import as_csv
 from xlm_platform.search import plots
 from xlm_platform.search.ranking import Ranked, lead_of, ranked, verdict
 from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.space import Space, job_at
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.search import Range
-from xlm_platform.spreadsheet import as_csv
-from xlm_platform.uris import scrubbed
 
 PAGE, TABLE, WINNER = "report.html", "trials.csv", "best.yaml"
 

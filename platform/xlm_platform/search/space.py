@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from xlm_models.errors import UserError
+from xlm_platform.settings.errors import UnknownSetting
 from xlm_platform.settings.load import load_job
-from xlm_platform.settings.mistakes import UnknownSetting
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.search import Range
 

@@ -12,26 +12,26 @@ from typing import Any
 
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
-from xlm_platform.corpus.cache import DamagedData
-from xlm_platform.evaluate.quick import QuickMeasures
-from xlm_platform.evaluate.sampling import Sample, mean_sample
-from xlm_platform.evaluate.task_data import load_dataset
+from xlm_platform.evaluate.during_training import QuickMeasures
 from xlm_platform.finetune.records import outcomes_in, pending_trials, usable
 from xlm_platform.finetune.results import table_of, trials_of
 from xlm_platform.finetune.worker import Rank, work
+from xlm_platform.models.checkpoint import Checkpoint
+from xlm_platform.models.holds import holding
+from xlm_platform.models.load import load_model
+from xlm_platform.scores.sampling import Sample, mean_sample
 from xlm_platform.search.records import EIGHTHS, RUNGS, Paused, Trial, Trials, falls_behind
-from xlm_platform.search.setting import Setting, cost, planned
+from xlm_platform.search.shared import Setting, cost, planned
 from xlm_platform.search.space import job_at
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load, load_job
-from xlm_platform.storage import StorageFault
-from xlm_platform.train.checkpoint import Checkpoint
-from xlm_platform.train.estimate import estimate
+from xlm_platform.storage.cache import DamagedData
+from xlm_platform.storage.location import StorageFault
+from xlm_platform.tasks.dataset import load_dataset
 from xlm_platform.train.events import Event, Measured, Progress, Sampled, Saved, Validated, main_scores
-from xlm_platform.train.holds import holding
-from xlm_platform.train.measurer import measured
-from xlm_platform.train.pretrained import load_model
-from xlm_platform.train.run import Run
+from xlm_platform.train.planning.estimate import estimate
+from xlm_platform.train.planning.run import Run
+from xlm_platform.train.worker.measurer import measured
 
 _CALIBRATION_STEPS = 12
 Train = Callable[[Run, Checkpoint | None, QuickMeasures | None], Generator[Event, None, None]]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from xlm_models.config import TaskKind
-from xlm_platform.settings.common import BaseJob, Sources
+from xlm_platform.settings.base import BaseJob, Sources
 from xlm_platform.settings.fields import Code, Codes, Count, Fraction, Number, Positive, Section, Text, Texts, Whole
 
 Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman", "entity_f1"]

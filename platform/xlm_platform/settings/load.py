@@ -8,15 +8,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from xlm_models.errors import UserError
-from xlm_platform.quoting import quoted, shown
-from xlm_platform.settings.common import BaseJob, Checked
+from xlm_platform.network.uris import without_secrets
+from xlm_platform.output.quoting import quoted, shown
+from xlm_platform.settings.base import BaseJob, Checked
+from xlm_platform.settings.errors import explained
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.limits import MAX_JOB_BYTES, check_depth, check_expanded
-from xlm_platform.settings.mistakes import explained
 from xlm_platform.settings.paths import with_absolute_paths
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.yaml_text import parse_yaml
-from xlm_platform.uris import without_secrets
 
 
 def load_job(job: str | Path | Mapping[str, Any] | Job, overrides: Sequence[str] = ()) -> Job:

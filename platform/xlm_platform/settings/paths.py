@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from xlm_platform.settings.common import Checked, Files
-from xlm_platform.uris import SQLITE, absolute, url_escaped
+from xlm_platform.network.uris import SQLITE, absolute, url_escaped
+from xlm_platform.settings.base import Checked, Files
 
 _PATHS = (
     *("data.text", "data.valid", "data.parallel", "vocab.codes", "vocab.from", "model.from", "model.baselines"),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from xlm_models.config import OBJECTIVES, SIZES, Objective, VocabularyKind
-from xlm_platform.settings.common import BaseJob, Bitext, Source, Sources
+from xlm_platform.settings.base import BaseJob, Bitext, Source, Sources
 from xlm_platform.settings.fields import (
     KIND,
     NOT_EMPTY,

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from xlm_models.errors import UserError
-from xlm_platform.settings.editor import editor_schema
 from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.json_schema import editor_schema
 from xlm_platform.settings.load import kind_of
 
 _PACKAGE = Path(__file__).parents[1]

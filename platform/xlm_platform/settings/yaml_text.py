@@ -7,7 +7,7 @@ from ruamel.yaml.composer import Composer
 from ruamel.yaml.constructor import SafeConstructor
 
 from xlm_models.errors import UserError
-from xlm_platform.quoting import shown
+from xlm_platform.output.quoting import shown
 from xlm_platform.settings.limits import MAX_JOB_BYTES, check_count, check_depth, check_expanded
 
 

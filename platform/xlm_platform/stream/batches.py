@@ -8,9 +8,9 @@ import xxhash
 
 from xlm_models.batch import Batch
 from xlm_models.objectives import make_batch, rarity_weights
-from xlm_platform.corpus.cache import Cache, Range
 from xlm_platform.corpus.manifest import Corpus, read_counts
 from xlm_platform.corpus.token_shards import read_token_ranges
+from xlm_platform.storage.cache import Cache, Range
 from xlm_platform.stream.plan import Part, Plan, lanes_of
 from xlm_platform.stream.pools import Pool
 from xlm_platform.stream.shuffle import shuffled_rows

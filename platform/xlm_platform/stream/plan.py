@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xlm_platform.schedule import Schedule
-from xlm_platform.stream.mixture import quota, spread
+from xlm_platform.stream.quota import quota, spread
+from xlm_platform.stream.schedule import Schedule
 
 _SPAN_TOKENS, _SHORTEST_SPAN, _LONGEST_SPAN = 1 << 23, 16, 256
 _LONGEST_CHUNK_TOKENS, _CHUNKS_PER_SPAN = 1 << 15, 2048

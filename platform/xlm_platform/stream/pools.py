@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from xlm_models.objectives import PAIR_OPENERS
-from xlm_platform.corpus.cache import Range
 from xlm_platform.corpus.manifest import Language, Pair
+from xlm_platform.storage.cache import Range
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from xlm_models.errors import UserError
-from xlm_platform.console import note
-from xlm_platform.storage import Damaged, Location
-from xlm_platform.tracking.server import Server, may_pass
-from xlm_platform.uris import without_secrets
+from xlm_platform.network.uris import without_secrets
+from xlm_platform.output.console import note
+from xlm_platform.storage.location import Damaged, Location
+from xlm_platform.tracking.client import Server, may_pass
 
 RETRY_SECONDS, _TRIES = 10.0, 60
 

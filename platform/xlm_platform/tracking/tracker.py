@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from xlm_models.config import VocabularyKind
-from xlm_platform.settings.common import BaseJob
-from xlm_platform.spreadsheet import as_csv
+from xlm_platform.network.uris import without_secrets
+from xlm_platform.output.spreadsheet import as_csv
+from xlm_platform.settings.base import BaseJob
+from xlm_platform.tracking.client import Server
+from xlm_platform.tracking.database import follow_move, tracking_uri
 from xlm_platform.tracking.outbox import Entry, Outbox
 from xlm_platform.tracking.pyfunc import save_pyfunc
-from xlm_platform.tracking.server import Server
-from xlm_platform.tracking.store import follow_move, tracking_uri
-from xlm_platform.uris import without_secrets
 
 MOST_CHARTED = 128  # Languages and pairs. Each point of a chart takes about 300 bytes in MLflow's database.
 _LONGEST_PARAMETER = 6000

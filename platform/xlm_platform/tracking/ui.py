@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xlm_models.errors import UserError
-from xlm_platform.proxies import bypass_proxy_on_loopback
-from xlm_platform.settings.common import BaseJob
-from xlm_platform.tracking.server import QUIET
-from xlm_platform.tracking.store import database_file, follow_move, opening_database, tracking_uri
-from xlm_platform.uris import without_secrets
+from xlm_platform.network.proxies import bypass_proxy_on_loopback
+from xlm_platform.network.uris import without_secrets
+from xlm_platform.settings.base import BaseJob
+from xlm_platform.tracking.client import QUIET
+from xlm_platform.tracking.database import database_file, follow_move, opening_database, tracking_uri
 
 
 def serve_ui(job: BaseJob, port: int, on_ready: Callable[[str], object]) -> None:

@@ -1,1 +1,1 @@
-"""Training runs: the loop, its checkpoints and validation, and its launch on Ray Train."""
+"""Pretraining runs. The modules here run in the command's own process."""

@@ -1,9 +1,9 @@
 """What to tell the user about the model that a run ends with."""
 
-from xlm_platform.train.checkpoint import Record
-from xlm_platform.train.estimate import TOO_MANY_PASSES, typical_passes
+from xlm_platform.models.checkpoint import Record
 from xlm_platform.train.events import mean_of
-from xlm_platform.train.run import Run
+from xlm_platform.train.planning.estimate import TOO_MANY_PASSES, typical_passes
+from xlm_platform.train.planning.run import Run
 
 # A model that is not this far below the unigram loss has learned little but word frequencies.
 CLEARLY_BELOW_UNIGRAM = 0.1

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass, field
 
-from xlm_platform.evaluate.sampling import Sample
+from xlm_platform.scores.sampling import Sample
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from xlm_models.errors import UserError
-from xlm_platform.console import note
-from xlm_platform.storage import Damaged
-from xlm_platform.tracking.server import is_refusal
+from xlm_platform.output.console import note
+from xlm_platform.storage.location import Damaged
+from xlm_platform.tracking.client import is_refusal
 from xlm_platform.tracking.tracker import Tracker
-from xlm_platform.train.run import Run
+from xlm_platform.train.planning.run import Run
 
 _REGISTERED = "registered.json"
 

@@ -1,0 +1,1 @@
+"""The `xlm` command: its arguments, and its results as tables."""

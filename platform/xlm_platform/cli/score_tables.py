@@ -1,0 +1,88 @@
+"""The results of evaluating, fine-tuning, searching and adapting, for people to read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from xlm_platform.cli.tables import out, show_measures, table
+
+if TYPE_CHECKING:
+    from xlm_platform.evaluate.command import Adapted, Evaluation
+    from xlm_platform.finetune.command import Finetuned
+    from xlm_platform.search.command import Searched
+
+_NO_PERCENTAGES = ("loss", "bits_per_byte")
+
+
+def _cell(value: float | None, name: str = "") -> str:
+    return "" if value is None else f"{value:.3f}" if name in _NO_PERCENTAGES else f"{100 * value:.1f}"
+
+
+def _with_spread(value: float | None, spread: float | None) -> str:
+    return _cell(value) + ("" if spread is None else f" ± {_cell(spread)}")
+
+
+def show_evaluation(result: Evaluation) -> None:
+    """Baselines stand beside the first measure, which is the one that compares."""
+    first = next(iter(result.mean))
+    models = [result, *result.baselines.values()]
+    rows = [(code, [model.languages[code] for model in models]) for code in result.languages]
+    table(
+        ["language", *(name.replace("_", " ") for name in result.mean), *result.baselines],
+        (
+            [
+                code,
+                *(_cell(own.get(name), name) for name in result.mean),
+                *(_cell(one.get(first), first) for one in others),
+            ]
+            for code, (own, *others) in [*rows, ("mean", [model.mean for model in models])]
+        ),
+    )
+    if result.layer is not None:
+        out.print(f"\nPercentages, from the output of block {', '.join(str(model.layer) for model in models)}.")
+    else:
+        out.print("\nOnly bits per byte compare across vocabularies, and they are a proxy for transfer.")
+
+
+def show_finetuned(result: Finetuned) -> None:
+    metric, baselines = result.metric, result.baselines.values()
+    others = [name for name in next(iter(result.languages.values())) if name not in (metric, "spread", "gap")]
+    rows = [
+        [
+            code,
+            _with_spread(own[metric], own["spread"]),
+            *(_cell(own[name]) for name in ("gap", *others)),
+            *(_with_spread(one.languages[code][metric], one.languages[code]["spread"]) for one in baselines),
+        ]
+        for code, own in result.languages.items()
+    ]
+    mean = ["mean", _with_spread(result.mean, result.spread), _cell(result.gap), *[""] * len(others)]
+    mean += [_with_spread(one.mean, one.spread) for one in baselines]
+    table(["language", metric, "gap", *others, *result.baselines], [*rows, mean])
+    seeds = f"± is the standard deviation over {len(result.seeds)} seeds" if result.spread is not None else "One seed"
+    out.print(f"\nPercentages, on the {result.split} examples. gap: below the source language. {seeds}.")
+    for warning in (warning for one in (result, *baselines) for warning in one.warnings):
+        out.print(warning)
+    out.print(f"Run: {result.run}")
+
+
+def show_searched(result: Searched) -> None:
+    from xlm_platform.search.plots import label
+
+    rows = (
+        [label(point.params), *(f"{value:.4f}" for value in point.summary.values())] for point in result.points[:20]
+    )
+    table([result.scoring.name.replace("_", " "), *result.points[0].summary], rows)
+    counts = Counter(trial.status for trial in result.trials)
+    out.print(f"\nTrials: {', '.join(f'{count} {status}' for status, count in counts.items())}. {result.verdict}")
+    if sizes := [sample.size for trial in result.trials for sample in trial.samples.values()]:
+        out.print(f"Each language was scored on {min(sizes):,} to {max(sizes):,} {result.scoring.unit}.")
+    out.print(f"Report: {result.report}\nThe best point, for `xlm train`: {result.best_job}")
+
+
+def show_adapted(result: Adapted) -> None:
+    sizes = {"vocabulary": result.vocab_size, "parameters": result.parameters}
+    table(["", "before", "after"], ([name, f"{old:,}", f"{new:,}"] for name, (old, new) in sizes.items()))
+    show_measures(dict(zip(("before", "after"), result.measures, strict=True)))
+    out.print(f"\nExported to {result.folder}")

@@ -1,0 +1,90 @@
+"""The files that a job's data settings mean, and what their paths alone show to be wrong."""
+
+import difflib
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from xlm_models.errors import UserError
+from xlm_platform.corpus.files.bitext import find_bitext
+from xlm_platform.corpus.files.sources import RawFile, find_text, in_languages, named_codes
+from xlm_platform.languages.codes import halves
+from xlm_platform.output.console import note
+from xlm_platform.settings.pretraining import Data
+from xlm_platform.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Found:
+    text: list[RawFile]
+    valid: list[RawFile]
+    parallel: list[RawFile]
+    passed_over: list[str]
+    codes: set[str]  # All that the paths name, wanted or not.
+
+    @property
+    def by_role(self) -> dict[str, list[RawFile]]:
+        return {"text": self.text, "valid": self.valid, "parallel": self.parallel}
+
+    @property
+    def files(self) -> list[RawFile]:
+        return [*self.text, *self.valid, *self.parallel]
+
+
+def find(data: Data, storage: str, complete: bool = True) -> Found:
+    """List the files. If they must be `complete`, refuse a language that the settings name and that has no text."""
+    valid, beside_valid = find_text(data.valid, data, "data.valid")
+    ignore = {storage, *(file.location.name for file in valid)}
+    ignore |= {source.path for source in data.parallel} - {source.path for source in data.text}
+    text, passed_over = find_text(data.text, data, "data.text", ignore)
+    if both := {file.location.name for file in text} & {file.location.name for file in valid}:
+        raise UserError(f"{min(both)} is in both data.text and data.valid. Take it out of one.")
+    named = named_codes(text)
+    parallel, beside_bitext = find_bitext(data, named)
+    named |= {code for file in parallel for code in file.languages}
+    if complete and all(file.languages for file in text):
+        check_codes(data, named)
+    used = {one.location.name for file in [*text, *valid, *parallel] for one in file.files}
+    text, valid, parallel = (in_languages(files, data.languages) for files in (text, valid, parallel))
+    found = Found(text, valid, parallel, sorted({*passed_over, *beside_valid, *beside_bitext} - used), named)
+    listed = [one for file in found.files for one in file.files]
+    for one in listed:
+        one.check_exists()
+    with ThreadPoolExecutor(32) as threads:  # On object storage a stamp takes a request, so those overlap.
+        list(threads.map(lambda one: one.stamp, (one for one in listed if not one.location.is_local)))
+    if complete:
+        _refuse_empty_languages(text)
+    return found
+
+
+def _refuse_empty_languages(text: Sequence[RawFile]) -> None:
+    sizes = Counter[tuple[str, ...]]()
+    for file in text:
+        sizes[file.languages] += file.size
+    if empty := [file for file in text if file.languages and not sizes[file.languages]]:
+        raise no_text(empty[0].location, empty[0].languages[0])
+
+
+def tell_passed_over(names: Sequence[str]) -> None:
+    if names:
+        more = f" and {len(names) - 5:,} more (`xlm prepare --json` lists all)" if len(names) > 5 else ""
+        note(f"Not read, since they are no training text by their names: {', '.join(names[:5])}{more}")
+
+
+def no_text(file: Location, language: str) -> UserError:
+    return UserError(f"{file} holds no text in {language}. Remove it, or leave {language} out of data.languages.")
+
+
+def check_codes(data: Data, present: set[str]) -> None:
+    """A misspelt code would otherwise do nothing, in silence."""
+
+    def is_pair(name: str) -> bool:
+        return any(set(pair) <= present for pair in halves(name))
+
+    for key, codes in data.codes_named().items():
+        if missing := [code for code in codes if code not in present and not (key == "weights" and is_pair(code))]:
+            nearest = ", ".join(difflib.get_close_matches(missing[0], sorted(present), 5, 0))
+            raise UserError(
+                f"data.{key} has {missing[0]}, and data.text has no text in it. The nearest codes there: {nearest}."
+            )

@@ -1,0 +1,152 @@
+"""Stream a raw file into text shards. An interrupted reading goes on after the last shard that it finished."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xlm_models.errors import UserError
+from xlm_platform.corpus.files.sources import RawFile
+from xlm_platform.corpus.ingest.bundles import Bundle, read_blocks_of
+from xlm_platform.corpus.ingest.fingerprint import Fingerprint
+from xlm_platform.corpus.normalise import clean, cut
+from xlm_platform.corpus.text_shards import (
+    CONTINUES_LINE,
+    PIECE_BYTES,
+    SIDES,
+    STARTS_DOCUMENT,
+    STARTS_LINE,
+    Text,
+    line_sizes,
+    write_shard,
+)
+from xlm_platform.storage.cache import Cache, key_of
+from xlm_platform.storage.lines import Block
+
+SHARD_BYTES = 1 << 24
+LONG_LINE_BYTES = 1 << 14  # A longer line is stored in parts, so that it can be shuffled and held out like others.
+_LINE_COST = 16  # Short lines take memory too.
+_SHARDS_A_ROUND = 4  # For a table of many languages, which would otherwise get tiny shards.
+
+
+@dataclass(frozen=True)
+class Ingested:
+    """A whole file, by the language that its records name, or "" if they name none."""
+
+    texts: dict[str, Text]
+    empty: dict[str, int]  # Records with no text, and pairs with a blank side.
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Round:
+    """The shards that were written together, and where in the file they end."""
+
+    texts: dict[str, Text]
+    lines: int
+    offset: int
+
+
+def already_ingested(cache: Cache, file: RawFile | Bundle) -> Ingested | None:
+    return cache.get(Ingested, key_of(file.stamp))
+
+
+def finished_rounds(cache: Cache, file: RawFile | Bundle, first: int = 0) -> Iterator[Round]:
+    for number in itertools.count(first):
+        if not (found := cache.get(Round, key_of(file.stamp, number))):
+            return
+        yield found
+
+
+def ingest(cache: Cache, file: RawFile | Bundle) -> Ingested:
+    before, rounds, offered = _state(file), list(finished_rounds(cache, file)), Counter[str]()
+    done = rounds[-1].lines if rounds else 0
+    waiting: list[tuple[str, pa.Table]] = []
+    seen, size, after_blank = 0, 0, not done
+    fingerprint = Fingerprint()
+    for block in fingerprint.passing(read_blocks_of(file)):
+        offered[block.language] += len(block.lengths or ())
+        first, seen = seen, seen + len(block.lines)
+        if seen <= done:
+            continue
+        table, after_blank = rows_of(block, first, after_blank)
+        table = table.slice(np.searchsorted(table["line"].to_numpy(), done))
+        # A round ends where the cleaned text says, so that the shards do not depend on how the file was saved.
+        limit = SHARD_BYTES * (_SHARDS_A_ROUND if block.language else 1)
+        while len(table) and (sizes := size + _costs(table).cumsum())[-1] >= limit:
+            lines = table["line"].to_numpy()
+            done = int(lines[np.searchsorted(sizes, limit)]) + 1
+            end = np.searchsorted(lines, done)
+            texts = _write(cache, [*waiting, (block.language, table.slice(0, end))])
+            _check_unchanged(file, before)
+            rounds.append(cache.put(key_of(file.stamp, len(rounds)), Round(texts, done, block.offset)))
+            table, waiting, size = table.slice(end), [], 0
+        waiting.append((block.language, table))
+        size += int(_costs(table).sum())
+    parts = [*(one.texts for one in rounds), _write(cache, waiting)]
+    _check_unchanged(file, before)
+    texts = {code: Text.joined([part[code] for part in parts if code in part]) for code in offered}
+    empty = {code: max(0, offered[code] - text.documents) for code, text in texts.items()}
+    return cache.put(key_of(file.stamp), Ingested(texts, empty, fingerprint.digest))
+
+
+def rows_of(block: Block, first: int = 0, after_blank: bool = True) -> tuple[pa.Table, bool]:
+    """The block's lines that are not blank, numbered from `first`, and whether the last one was."""
+    text, hashes = clean(block.lines)
+    blank, sides = pc.binary_length(text).to_numpy() == 0, {}
+    if block.translations is not None:
+        other, other_hashes = clean(block.translations)
+        blank |= pc.binary_length(other).to_numpy() == 0
+        sides = dict(zip(SIDES, (hashes, other_hashes), strict=True))
+        text, hashes = pc.binary_join_element_wise(text, other, "\t"), hashes * np.uint64(3) + other_hashes
+    if block.lengths is None:
+        documents = blank.cumsum() + after_blank
+    else:
+        documents = np.repeat(np.arange(1, len(block.lengths) + 1), block.lengths)
+    table = pa.table({"text": text, "hash": hashes, **sides, "line": np.arange(len(text)) + first}).filter(~blank)
+    starts = np.where(np.diff(documents[~blank], prepend=0), STARTS_DOCUMENT, STARTS_LINE).astype(np.uint8)
+    table = table.append_column("start", pa.array(starts))
+    return table if sides else _with_long_lines_cut(table), bool(blank[-1]) if len(blank) else after_blank
+
+
+def _with_long_lines_cut(table: pa.Table) -> pa.Table:
+    tables, taken = [], 0
+    for index in np.flatnonzero(line_sizes(table) > LONG_LINE_BYTES).tolist():
+        text, hashes = clean(list(cut(table["text"][index].as_buffer().to_pybytes(), PIECE_BYTES)))
+        starts = np.full(len(text), CONTINUES_LINE, np.uint8)
+        starts[0] = table["start"][index].as_py()
+        parts = [text, hashes, np.full(len(text), table["line"][index].as_py()), starts]
+        tables += [table.slice(taken, index - taken), pa.table(parts, table.column_names)]
+        taken = index + 1
+    return pa.concat_tables([*tables, table.slice(taken)])
+
+
+def _costs(table: pa.Table) -> np.ndarray:
+    return line_sizes(table) + _LINE_COST
+
+
+def _write(cache: Cache, waiting: list[tuple[str, pa.Table]]) -> dict[str, Text]:
+    by_language, texts = defaultdict(list), {}
+    for language, table in waiting:
+        by_language[language].append(table)
+    for language, tables in by_language.items():
+        table = pa.concat_tables(tables).drop_columns("line")
+        costs = _costs(table)
+        _, firsts, counts = np.unique((costs.cumsum() - costs) // SHARD_BYTES, return_index=True, return_counts=True)
+        texts[language] = Text.joined(
+            [write_shard(cache, table.slice(*part)) for part in zip(firsts, counts, strict=True)]
+        )
+    return texts
+
+
+def _state(file: RawFile | Bundle) -> list[tuple[int, int]]:
+    return [((info := one.location.info()).size, info.mtime_ns) for one in file.files]
+
+
+def _check_unchanged(file: RawFile | Bundle, before: list[tuple[int, int]]) -> None:
+    if _state(file) != before or [size for size, _ in before] != [one.size for one in file.files]:
+        raise UserError(f"{file.location} changed while it was read. Run the command again once it is complete.")

@@ -1,0 +1,1 @@
+"""The demo: a tiny run on built-in text."""

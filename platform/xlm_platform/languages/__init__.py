@@ -1,0 +1,1 @@
+"""Language codes: what they mean, and which ones match."""

@@ -1,0 +1,1 @@
+"""Start workers on Ray Train, and keep them going through faults."""

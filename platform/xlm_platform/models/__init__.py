@@ -1,0 +1,1 @@
+"""Stored models: checkpoints, finding and loading a model, and exporting it."""

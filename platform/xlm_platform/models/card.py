@@ -1,0 +1,150 @@
+"""The model card of an exported folder."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from xlm_models.config import EncoderConfig
+from xlm_models.huggingface.modernbert import global_period
+from xlm_models.model import Model
+from xlm_models.tokenizers import Tokenizer
+from xlm_models.tokenizers.bpe import BpeTokenizer
+from xlm_platform.models.checkpoint import Record
+from xlm_platform.models.transformers_model import ForeignModel
+from xlm_platform.stream.plan import Plan
+
+CARD = "README.md"
+_TRAINING = "## Training"
+_SEAL = "<!-- xlm export replaces this card only while it is unedited: "
+_CARRIED = """
+The tokenizer is XLM's, with word segmenters for Chinese and Thai, and it keeps joiners and marks. transformers' own
+`XLMTokenizer` would give other ids, so this folder carries the code. It needs sacremoses, rjieba and pythainlp.
+"""
+_PLAIN = "\nThe tokenizer needs sacremoses, and composed (NFC) text, which is what the model was trained on.\n"
+_UNIGRAM = "\nLoad the tokenizer with `AutoTokenizer`, which keeps the normalisation that the model was trained with.\n"
+
+
+@dataclass(frozen=True)
+class History:
+    """What a card says of a model's pretraining."""
+
+    languages: list[str]
+    section: str
+
+
+def history_of(record: Record) -> History | None:
+    if not record.plan:
+        return None
+    # The hub takes only ISO 639 codes under `language`.
+    matches = (re.match(r"[a-z]{2,3}(?![a-z])", code) for code in record.plan.codes)
+    return History(sorted({match[0] for match in matches if match}), "\n".join(_training(record, record.plan)))
+
+
+def history_in(card: Path) -> History | None:
+    """Read the history from a card of ours, so that exporting an export again does not lose it."""
+    text = _unedited_text(card) or ""
+    if _TRAINING not in text:
+        return None
+    languages = re.search(r"^language: (.*)", text, re.MULTILINE)
+    return History(json.loads(languages[1]) if languages else [], text[text.index(_TRAINING) :])
+
+
+def is_our_card(file: Path) -> bool:
+    """Return whether an export wrote this file, and nobody has edited it since."""
+    return _unedited_text(file) is not None
+
+
+def model_card(model: Model, tokenizer: Tokenizer, history: History | None, lang: str | None) -> str:
+    """Return the card. Its last line holds a hash of the rest, which tells it from a README of the user's own."""
+    config = model.config
+    lines = ["---", "library_name: transformers"]
+    if not (config.causal or config.languages or config.task or config.headless):
+        lines.append("pipeline_tag: fill-mask")
+    if history and history.languages:
+        lines.append(f"language: {json.dumps(history.languages)}")
+    lines += ["---", "", _title(config), "", _shape(model), _usage(config, tokenizer, lang)]
+    if history:
+        lines.append(history.section)
+    text = "\n".join(lines)
+    return text + _seal(text)
+
+
+def _seal(text: str) -> str:
+    return f"\n{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
+
+
+def _unedited_text(card: Path) -> str | None:
+    """Return the card without its last line, or None unless that line's hash fits."""
+    if not card.is_file():
+        return None
+    content = card.read_text(encoding="utf-8", errors="replace")
+    text = content.rpartition(f"\n{_SEAL}")[0]
+    return text if content == text + _seal(text) else None
+
+
+def _title(config: EncoderConfig) -> str:
+    if config.task:
+        return f"# Multilingual model for {config.task.kind}"
+    return "# Multilingual encoder" if config.headless else "# Multilingual language model"
+
+
+def _shape(model: Model) -> str:
+    config = model.config
+    layout = model.settings["model_type"] if isinstance(model, ForeignModel) else config.layout
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return (
+        f"The {layout} layout with {config.layers} layers of width {config.width}, a vocabulary of "
+        f"{config.vocab_size:,} and {parameters:,} parameters. It takes up to {config.max_len} tokens."
+    )
+
+
+def _auto_class(config: EncoderConfig) -> str:
+    if config.task:
+        return f"AutoModelFor{'Token' if config.task.kind == 'tagging' else 'Sequence'}Classification"
+    return "AutoModel" if config.headless else "AutoModelForMaskedLM"
+
+
+def _usage(config: EncoderConfig, tokenizer: Tokenizer, lang: str | None) -> str:
+    carried = isinstance(tokenizer, BpeTokenizer) and tokenizer.words.all_scripts
+    code = [
+        f"from transformers import {_auto_class(config)}, AutoTokenizer",
+        "",
+        f'tokenizer = AutoTokenizer.from_pretrained("PATH_OR_HUB_NAME"{", trust_remote_code=True" * carried})',
+        f'model = {_auto_class(config)}.from_pretrained("PATH_OR_HUB_NAME")',
+        'inputs = tokenizer("Habari ya asubuhi.", return_tensors="pt")',
+    ]
+    notes = _CARRIED if carried else _PLAIN if isinstance(tokenizer, BpeTokenizer) else _UNIGRAM
+    if config.modern and not global_period(config):
+        notes += "\nThis model needs transformers 5. Version 4 cannot express its local layers, and fails to load it.\n"
+    if lang:
+        code.append('inputs["langs"] = inputs["input_ids"] * 0 + model.config.lang2id[LANGUAGE]')
+        notes += f"\n**Without `langs`, as in the pipelines, all text is read as {_as_text(lang)}.**\n"
+    if "clm" in config.objectives:
+        notes += "\nTo continue text, use `xlm generate`. transformers' `generate` is no CLM decoding for XLM.\n"
+    code.append("states = model(**inputs).last_hidden_state" if config.headless else "logits = model(**inputs).logits")
+    return "\n".join(["", "```python", *code, "```", notes])
+
+
+def _training(record: Record, plan: Plan) -> list[str]:
+    tokens = plan.tokens_before(record.step)
+    lines = [
+        _TRAINING,
+        "",
+        f"Pretrained with xlm-platform for {record.step:,} steps of {' + '.join(plan.objectives).upper()}, on "
+        f"{sum(tokens.values()):,} tokens (data digest `{record.corpus_digest}`). It reflects what that text holds.",
+        "Losses are in nats a target on held-out text. Masking takes 15% of the tokens, and corrupts them 80/10/10.",
+        "",
+        "| text | share of tokens | objective | loss | unigram loss | accuracy |",
+        "|---|--:|---|--:|--:|--:|",
+    ]
+    for name, count in tokens.items():
+        scores = [(objective, own[name]) for objective, own in record.valid.items() if name in own]
+        cells = [f"{objective} | {s.loss:.2f} | {s.unigram_loss:.2f} | {s.accuracy:.1%}" for objective, s in scores]
+        lines += [f"| {_as_text(name)} | {count / sum(tokens.values()):.2%} | {own} |" for own in cells or [" | | | "]]
+    return [*lines, ""]
+
+
+def _as_text(name: str) -> str:
+    return re.sub(r"[^\w-]", lambda match: f"&#{ord(match[0])};", name)

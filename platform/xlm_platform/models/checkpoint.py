@@ -1,0 +1,230 @@
+"""A run's checkpoints: which exist, whether they are whole, and which to keep.
+
+A checkpoint is a folder of safetensors files and a vocabulary. Its record goes last and holds every file's hash,
+so it exists only once it is complete. Any number of workers can read it.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+import xxhash
+
+from xlm_models.config import EncoderConfig
+from xlm_models.errors import UserError
+from xlm_models.tokenizers import Tokenizer, load_tokenizer
+from xlm_platform.storage.location import Damaged, Location
+from xlm_platform.stream.plan import Plan
+from xlm_platform.train.events import Scores
+from xlm_platform.train.planning.early_stopping import Watch
+
+RECORD = "checkpoint.json"
+_BEING_WRITTEN = "being-written"  # This file tells a save that was cut short from a checkpoint that lost its record.
+_CHOICE = "choice.json"
+MODEL, OPTIMIZER = "model", "optimizer"  # How the names of tensor files begin.
+Loaded = TypeVar("Loaded")
+
+
+@dataclass(frozen=True)
+class Record:
+    step: int
+    config: EncoderConfig
+    plan: Plan | None  # Fine-tuning has none.
+    corpus_digest: str
+    valid: Scores  # Empty unless this step was validated.
+    valid_loss: float | None  # The one that the run watches.
+    stale: int  # Validations since the best.
+    early_stopping: bool
+    tokens_per_second: float
+    files: dict[str, str]
+    shards: int = 1  # How many ranks each wrote their rows of every tensor.
+    awaits_validation: bool = False  # A step is saved before it is validated, and its record is written again after.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which checkpoint is a run's model. Under `auto` it is the last, unless that is clearly worse than the best."""
+
+    rule: Literal["auto", "last", "best"]
+    watch: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Location
+    record: Record
+
+    @classmethod
+    def open(cls, folder: Location) -> "Checkpoint | None":
+        record = (folder / RECORD).read_record(Record)
+        return cls(folder, record) if record else None
+
+    @property
+    def config(self) -> EncoderConfig:
+        return self.record.config
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(
+            {name: self.read(name) for name in self.record.files if not name.endswith(".safetensors")}
+        )
+
+    def read(self, name: str) -> bytes:
+        file = self.folder / name
+        content = file.read() if file.exists() else b""
+        if xxhash.xxh3_128_hexdigest(content) != self.record.files[name]:
+            raise Damaged(f"{file} is damaged or missing.")
+        return content
+
+    def read_all(self, prefix: str) -> Iterator[bytes]:
+        return (self.read(name) for name in self.record.files if name.startswith(prefix))
+
+    def verified(self, prefix: str = "") -> "Checkpoint":
+        for _ in self.read_all(prefix):
+            pass
+        return self
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    root: Location
+
+    @classmethod
+    def of(cls, run: Location) -> "Checkpoints":
+        return cls(run / "checkpoints")
+
+    def any(self) -> bool:
+        return any((folder / RECORD).exists() for folder in self._folders())
+
+    def listed(self) -> list[Checkpoint]:
+        """Those whose record can be read, oldest first."""
+        found = []
+        for folder in self._folders():
+            with suppress(Damaged):
+                found.append(Checkpoint.open(folder))
+        return [checkpoint for checkpoint in found if checkpoint]
+
+    def load_newest(self, load: Callable[[Checkpoint], Loaded], tell: Callable[[str], None]) -> Loaded | None:
+        """`load` of the newest checkpoint that is whole, or None if none was ever finished."""
+        for folder in reversed(self._folders()):
+            try:
+                if checkpoint := Checkpoint.open(folder):
+                    return load(checkpoint)
+            except Damaged as error:
+                tell(f"Passing over {folder.base_name} for the checkpoint before it: {error}")
+        if self.any():
+            raise Damaged(f"Every checkpoint in {self.root} is damaged. Restore one, or start anew under another name.")
+        return None
+
+    def chosen(self, tell: Callable[[str], None], verify: bool = True) -> Checkpoint | None:
+        """Return the run's model, which is its last checkpoint or its best."""
+        check = (lambda checkpoint: checkpoint.verified(MODEL)) if verify else (lambda checkpoint: checkpoint)
+        last = self.load_newest(check, tell)
+        if last and (best := self.best(last.record.step)) and self._prefers(best, last):
+            try:
+                return check(best)
+            except Damaged as error:
+                tell(f"Passing over the best checkpoint for the last: {error}")
+        return last
+
+    def store_choice(self, choice: Choice) -> None:
+        (self.root / _CHOICE).write_record(choice)
+
+    def _prefers(self, best: Checkpoint, last: Checkpoint) -> bool:
+        choice = (self.root / _CHOICE).read_record(Choice)
+        if choice is None:  # A search's trial, a fine-tuning, or a run of format 1.
+            return last.record.early_stopping
+        if choice.rule != "auto":
+            return choice.rule == "best"
+        latest = self._validated(last.record.step)[-1]
+        return Watch(names=choice.watch).is_clearly_worse(latest.record.valid, best.record.valid)
+
+    def folder(self, step: int) -> Location:
+        return self.root / f"step-{step:09d}"
+
+    def write_files(self, step: int, files: Iterable[tuple[str, bytes]]) -> dict[str, str]:
+        """Return their hashes. If the disk fills up, what was written gives its room back."""
+        folder = self.folder(step)
+        hashes: dict[str, str] = {}
+        (folder / _BEING_WRITTEN).write(b"")
+        try:
+            for name, content in files:
+                (folder / name).write(content)
+                hashes[name] = xxhash.xxh3_128_hexdigest(content)
+        except UserError:
+            for name in hashes:
+                (folder / name).remove()
+            if len(folder.children()) == 1:
+                (folder / _BEING_WRITTEN).remove()
+            raise
+        return hashes
+
+    def commit(self, record: Record) -> None:
+        (self.folder(record.step) / RECORD).write_record(record)
+        (self.folder(record.step) / _BEING_WRITTEN).remove()
+
+    def replace_with(self, record: Record, files: Iterable[tuple[str, bytes]]) -> None:
+        """The others go only once it is whole."""
+        self.remove([record.step])
+        self.commit(replace(record, files=self.write_files(record.step, files)))
+        self.remove(step for step in self._steps() if step != record.step)
+
+    def best(self, step: int) -> Checkpoint | None:
+        """The one with the lowest validation loss, up to `step`."""
+        return min(self._validated(step), key=lambda checkpoint: checkpoint.record.valid_loss or 0.0, default=None)
+
+    def resumable(self, tell: Callable[[str], None]) -> Checkpoint | None:
+        """Find the newest checkpoint that is whole. Nothing is changed."""
+        return self.load_newest(Checkpoint.verified, tell)
+
+    def clear_the_way(self, resume: Checkpoint | None, tell: Callable[[str], None]) -> None:
+        """Free the steps that will be trained again. A damaged checkpoint may still hold weights, so it is kept."""
+        for step in self._steps():
+            if resume and step <= resume.record.step:
+                continue
+            if self._was_cut_short(step):
+                self.remove([step])
+                continue
+            folder = self.folder(step)
+            names = (self.root / f"damaged-{folder.base_name}-{number}" for number in itertools.count(1))
+            aside = next(name for name in names if not name.exists())
+            folder.move_to(aside)
+            tell(f"What is left of {folder.base_name} is set aside in {aside}. Delete it if you do not need it.")
+
+    def prune(self, step: int, keep: int, spared: Callable[[int], bool]) -> list[int]:
+        """Of the checkpoints up to `step`, remove all but the last `keep`, the best and the spared. Return their steps.
+
+        One whose record cannot be read stays, since it may be the best.
+        """
+        steps = [checkpoint.record.step for checkpoint in self.listed() if checkpoint.record.step <= step]
+        best = self.best(step)
+        older = [one for one in steps[:-keep] if not (best and one == best.record.step)]
+        removed = [one for one in older if not spared(one)]
+        self.remove(removed)
+        return removed
+
+    def remove(self, steps: Iterable[int]) -> None:
+        """The record goes last, so that a removal that is cut short is taken up again by the next pruning."""
+        for step in steps:
+            for file in self.folder(step).children():
+                if file.base_name not in (RECORD, _BEING_WRITTEN):
+                    file.remove()
+            self.folder(step).remove()
+
+    def _validated(self, step: int) -> list[Checkpoint]:
+        return [one for one in self.listed() if one.record.valid_loss is not None and one.record.step <= step]
+
+    def _was_cut_short(self, step: int) -> bool:
+        names = {file.base_name for file in self.folder(step).children()}
+        has_no_file = all(name.endswith(".partial") for name in names)
+        return has_no_file or (_BEING_WRITTEN in names and RECORD not in names)
+
+    def _steps(self) -> list[int]:
+        return [
+            int(match[1]) for one in self.root.children() if (match := re.fullmatch(r"step-(\d{9})", one.base_name))
+        ]
+
+    def _folders(self) -> list[Location]:
+        return [self.folder(step) for step in self._steps()]

@@ -1,0 +1,1 @@
+"""Addresses: URIs, their passwords, and proxies."""

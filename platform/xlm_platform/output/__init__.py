@@ -1,0 +1,1 @@
+"""Text for people: messages, progress and spreadsheets."""

@@ -1,0 +1,1 @@
+"""Start, join and use Ray, on this machine or on a cluster."""

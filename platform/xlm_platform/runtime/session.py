@@ -1,0 +1,188 @@
+"""Start or join Ray, quietly, and run work on it."""
+
+import io
+import logging
+import os
+import pickle
+import re
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, Self, TextIO, TypeVar
+
+from xlm_models.errors import UserError
+from xlm_platform.network.proxies import bypass_proxy_on_loopback
+from xlm_platform.network.uris import without_secrets
+from xlm_platform.output.console import keeping_the_terminal, note
+from xlm_platform.runtime.embedded import environment, ray_constant, scratch_folder, start_embedded
+from xlm_platform.runtime.parallel_map import Work, tracked
+from xlm_platform.storage.layout import LOGS
+from xlm_platform.storage.location import Location
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_TASKS, _TASK_BYTES = 512, 1 << 22
+
+# Read when Ray is imported or started.
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # Each second, with no dashboard.
+}
+
+
+class Runtime:
+    """Ray, from the moment that something needs it until the `with` block ends.
+
+    It is the Ray that this process has already, else the cluster in RAY_ADDRESS, else an embedded one.
+    """
+
+    def __init__(self, storage: Location) -> None:
+        if storage.is_local and "runtime_resources" in Path(storage.path).parts:
+            raise UserError(
+                "storage lies in the Ray job's own folder, which vanishes with the job. "
+                "Set it to a bucket, or to the absolute path of a folder that every node shares."
+            )
+        self.storage = storage
+        self._checked: set[str] = set()
+        self.embedded = False
+        self.log: Path | None = None
+        self.scratch = ""  # A local folder for Ray's own files, removed at the end.
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def start(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """`meanwhile` is called once Ray is imported, since two threads that import at once can trip each other."""
+        if self.log is not None:
+            return
+        self.storage.make_folder()
+        self.log = self._divert_output()
+        self.scratch = self._stack.enter_context(scratch_folder())
+        self._stack.enter_context(environment(_ALWAYS))
+        import ray
+
+        meanwhile()
+        if ray.is_initialized():
+            return
+        # Under `uv run`, Ray would upload the working directory, corpus and all.
+        self._stack.enter_context(ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        address = os.environ.get("RAY_ADDRESS", "")
+        self.embedded = address in ("", "local")
+        doing = "Starting Ray" if self.embedded else f"Joining Ray at {without_secrets(address)}"
+        note(f"{doing}; its log is {self.log}")
+        if self.embedded:
+            start_embedded(self._stack, self.scratch)
+        else:
+            self._join(address)
+            self.check_nodes()
+
+    def check_nodes(self, nodes: Collection[str] | None = None) -> None:
+        """Each only once. By default, all that can run a task."""
+        from xlm_platform.runtime.nodes import check_nodes, live_nodes
+
+        working = (node for node, resources in live_nodes().items() if resources.get("CPU"))
+        check_nodes(new := set(working if nodes is None else nodes) - self._checked, self.storage)
+        self._checked |= new
+
+    def _has_ray(self) -> bool:
+        return "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+
+    def _divert_output(self) -> Path:
+        """Send all that Ray and its workers print to a file, while our console keeps the terminal."""
+        folder = Path(self.storage.path, LOGS) if self.storage.is_local else Path(tempfile.mkdtemp(prefix="xlm-"))
+        folder.mkdir(exist_ok=True)
+        path = folder / f"ray-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        file = self._stack.enter_context(io.TextIOWrapper(_LogFile(path, "a"), "utf-8", write_through=True))
+        self._stack.enter_context(keeping_the_terminal())
+        _move_ray_loggers(sys.stderr, file)
+        self._stack.callback(_move_ray_loggers, file, sys.stderr)
+        self._stack.enter_context(redirect_stdout(file))
+        self._stack.enter_context(redirect_stderr(file))
+        return path
+
+    def _join(self, address: str) -> None:
+        if not re.fullmatch(r"auto|[^/]+:\d{1,5}", address):
+            raise UserError(
+                "RAY_ADDRESS should be `auto` or the head's HOST:PORT, on a machine that is in the cluster."
+            )
+        import ray
+
+        self._stack.callback(ray.shutdown)
+        try:
+            if address != "auto":  # Ray would try a head that is down for minutes, in silence.
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            no_proxy = bypass_proxy_on_loopback()  # Ray Train's own actors send the token to the dashboard.
+            with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):  # A submitted job may have a no_proxy too.
+                ray.init(address, runtime_env={"env_vars": no_proxy} if no_proxy else None)
+        except (OSError, ray.exceptions.AuthenticationError) as error:
+            raise UserError(
+                f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."
+            ) from None
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item], work: Work) -> Iterator[Result]:
+        """`function` of each item, in order, as Ray Data tasks. Ray is not started for less than its start takes."""
+        if not items:
+            return
+        size = sum(map(work.size, items)) if work.size else 0
+        if size < work.worth_ray_bytes and not self._has_ray():
+            yield from tracked(map(function, items), items, work)
+            return
+        self.start()
+        import ray.data
+
+        def task(batch: dict[str, Any]) -> dict[str, list[bytes]]:
+            return {"result": [pickle.dumps(_or_mistake(function, pickle.loads(item))) for item in batch["item"]]}
+
+        # Each task costs milliseconds, so thousands of tiny files go in groups.
+        most_tasks = max(_TASKS, size // _TASK_BYTES)
+        rows = [{"item": pickle.dumps(item)} for item in items]
+        dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks)).map_batches(
+            task, batch_size=None
+        )
+        dataset.context.enable_progress_bars = False
+        dataset.context.execution_options.preserve_order = True
+        dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
+        for row in tracked(dataset.iter_rows(), items, work):
+            if isinstance(result := pickle.loads(row["result"]), UserError):
+                raise result
+            yield result
+
+
+class _LogFile(io.FileIO):
+    """A file that drops what a full disk will not take. If a write raised, tqdm would keep its lock for ever."""
+
+    def write(self, content: Any) -> int:
+        with suppress(OSError):
+            super().write(content)
+        return len(content)
+
+
+def _move_ray_loggers(source: TextIO, target: TextIO) -> None:
+    """Ray's handlers keep the standard error that they found on import."""
+    for name in [name for name in logging.root.manager.loggerDict if name.partition(".")[0] == "ray"]:
+        for handler in logging.getLogger(name).handlers:
+            if isinstance(handler, logging.StreamHandler) and handler.stream is source:
+                handler.setStream(target)
+
+
+def _or_mistake(function: Callable[[Item], Result], item: Item) -> Result | UserError:
+    """A UserError travels as a value, because Ray would wrap it in a traceback."""
+    try:
+        return function(item)
+    except UserError as error:
+        return error
+    except (FileNotFoundError, PermissionError) as error:
+        return UserError(f"{error}. Every node must be able to read the corpus, under the same path.")

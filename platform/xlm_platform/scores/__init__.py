@@ -1,0 +1,1 @@
+"""What scores hold, and how much of a difference between them is noise."""

@@ -1,0 +1,181 @@
+"""What is settled before any trial starts: the prepared data, the text that all are scored on, and the budget."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xlm_models.errors import UserError
+from xlm_models.objectives import MASK_RATE
+from xlm_platform.corpus.manifest import Corpus, Language
+from xlm_platform.evaluate.aligned import load_aligned
+from xlm_platform.evaluate.during_training import QuickMeasures, in_trained_languages, probe_data
+from xlm_platform.evaluate.spans import spans_by_language
+from xlm_platform.languages.codes import chosen, matching
+from xlm_platform.output.console import note, some_of
+from xlm_platform.runtime.parallel_map import Map
+from xlm_platform.search.corpora import prepare_points
+from xlm_platform.search.records import SCORED_LANGUAGES, Scoring, SearchRecord
+from xlm_platform.search.space import Point, Space, job_at
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import load
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.storage.cache import key_of
+from xlm_platform.storage.location import Location
+from xlm_platform.tasks.dataset import load_dataset
+from xlm_platform.train.planning.estimate import estimate
+from xlm_platform.train.planning.model_from import origin_of
+from xlm_platform.train.planning.run import Run
+
+LEAST_TO_RANK_ON = 50  # Words, sentences, examples or masked tokens of one language.
+
+
+@dataclass(frozen=True)
+class Setting:
+    job: Job
+    axes: list[str]  # Those that the prepared data depends on.
+    corpora: dict[str, Corpus | str]  # Or why there is none.
+    scoring: Scoring
+    quick: QuickMeasures
+    task: FinetuneJob | None
+    budget: float | None  # Tokens or FLOPs.
+    modernbert_layers: bool = True  # As in the search's record.
+
+    def corpus_at(self, point: Point) -> Corpus:
+        if isinstance(corpus := self.corpora[key_of({name: point[name] for name in self.axes})], str):
+            raise UserError(corpus)
+        return corpus
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {key: corpus.digest for key, corpus in self.corpora.items() if isinstance(corpus, Corpus)}
+
+
+def settle(
+    job: Job,
+    space: Space,
+    folder: Location,
+    run: Map,
+    known: list[Point] | None = None,
+    earlier: SearchRecord | None = None,
+    thorough: bool = False,
+) -> Setting:
+    """A search that has trials goes on with the data and the languages of its `earlier` record."""
+    if job.search.score == "loss":
+        _refuse_mixed_objectives(job, space)
+    points = space.preparations(known)
+    corpora, texts, job = prepare_points(job, space, points, folder, run, earlier, thorough)
+    made = [corpus for corpus in corpora.values() if isinstance(corpus, Corpus)]
+    if job.search.score == "loss" and len({corpus.vocabulary.digest for corpus in made}) > 1:
+        raise UserError(
+            "These trials have different vocabularies, and a loss for each token cannot compare them. "
+            "Use search.score=bits_per_byte."
+        )
+
+    quick, task, sizes = _measures(job, texts, made[0])
+    counted = _languages_that_count(job, sizes, earlier)
+    by_size = sorted(counted, key=lambda code: -_training_bytes(str(matching(code, texts)), made))
+    third = max(1, len(by_size) // 3) if len(by_size) > 1 else 0
+    scoring = Scoring(
+        name=job.search.score,
+        languages=by_size,
+        high=_group(job.search.high, by_size[:third], counted),
+        low=_group(job.search.low, by_size[len(by_size) - third :], counted),
+        too_little_text={code: size for code, size in sizes.items() if code not in counted},
+    )
+    if scoring.too_little_text:
+        listed = some_of([f"{code} ({size})" for code, size in scoring.too_little_text.items()], 200)
+        note(f"Not counted in the score, with too few {scoring.unit} to rank on: {listed}")
+    quick = replace(quick, spans={code: spans for code, spans in quick.spans.items() if code in counted})
+    budget = None if job.search.equal == "time" or "train.steps" in space.keys else _budget(job, points, corpora)
+    modernbert_layers = earlier.modernbert_layers if earlier else True
+    return Setting(job, list(points[0]), corpora, scoring, quick, task, budget, modernbert_layers)
+
+
+def _refuse_mixed_objectives(job: Job, space: Space) -> None:
+    """A trial's loss is that of its first objective."""
+    axes = [name for name, axis in space.axes.items() if "train.objectives" in Space({name: axis}).keys]
+    objectives = set()
+    for point in space.grid(axes):
+        with suppress(UserError):
+            objectives.add(next(iter(job_at(job, point).train.objectives)).upper())
+    if len(objectives) > 1:
+        raise UserError(
+            f"The losses of {' and '.join(sorted(objectives))} cannot be ranked against each other. "
+            "Use search.score=retrieval, probe or task, or search each objective by itself."
+        )
+
+
+def _languages_that_count(job: Job, sizes: dict[str, int], earlier: SearchRecord | None) -> list[str]:
+    """Leave out those with so little text that their noise would decide the ranking. If all are small, ask less."""
+    if earlier:
+        return [code for code in sizes if code in earlier.settings[SCORED_LANGUAGES]["languages"]]
+    enough = min(LEAST_TO_RANK_ON, max(sizes.values()) // 2)
+    named = chosen([*(job.search.high or ()), *(job.search.low or ())], sizes)
+    return [code for code, size in sizes.items() if size >= enough or code in named]
+
+
+def _training_bytes(code: str, corpora: list[Corpus]) -> int:
+    return max(corpus.languages[code].tally.bytes for corpus in corpora)
+
+
+def _budget(job: Job, points: list[Point], corpora: dict[str, Corpus | str]) -> float | None:
+    """What the job's own settings would use. If they are infeasible by themselves, the first point that is not."""
+    made = [(point, own) for point in points if isinstance(own := corpora[key_of(point)], Corpus)]
+    vocabulary = made[0][1].vocabulary
+    sized = replace(made[0][1], vocabulary=replace(vocabulary, size=job.vocab.size or vocabulary.size))
+    for point, corpus in [({}, sized), *made]:
+        with suppress(UserError):
+            return cost(planned(job_at(job, point), corpus), job.search.equal)
+    return None
+
+
+def planned(job: Job, corpus: Corpus) -> Run:
+    origin = origin_of(job, anew=True)
+    return Run.planned(origin.job, corpus, origin=origin)
+
+
+def cost(run: Run, equal: str) -> float:
+    return estimate(run).flops if equal == "flops" else estimate(run).tokens
+
+
+def _measures(
+    job: Job, texts: dict[str, list[str]], corpus: Corpus
+) -> tuple[QuickMeasures, FinetuneJob | None, dict[str, int]]:
+    """Also return how much text each language can be scored on. Tasks are scored on dev, never on test."""
+    score, settings, task = job.search.score, job.evaluate, None
+    quick = QuickMeasures(settings.layer, {}, {}, None)
+
+    def shared(by_language: dict[str, Any]) -> dict[str, Any]:
+        if not (kept := in_trained_languages(by_language, texts, f"search.score={score}")):
+            raise UserError(f"The data for search.score={score} has none of the languages that all trials train on.")
+        return kept
+
+    if score == "loss":
+        return quick, None, {code: _masked_tokens(job, corpus.languages[code]) for code in texts}
+    if score == "bits_per_byte":
+        if list(job.train.objectives) == ["clm"] and "train.objectives" not in Space.of(job).keys:
+            raise UserError("Bits per byte need a model that fills masks. For CLM alone, set search.score=loss.")
+        scored = shared(spans_by_language(texts, settings.max_examples))
+        quick = replace(quick, spans=scored)
+    elif score == "retrieval":
+        scored = shared(load_aligned(str(settings.retrieval), settings.languages, settings.max_examples))
+        quick = replace(quick, aligned=scored)
+    elif score == "probe":
+        dataset = probe_data(settings, "dev")
+        scored = shared(dataset.test)
+        quick = replace(quick, dataset=replace(dataset, test=scored))
+    else:
+        task = load(FinetuneJob, str(job.search.task), ["model.from=trial", "model.baselines=", "task.score_on=dev"])
+        scored = shared(load_dataset(task.task).test)
+    return quick, task, {code: len(items) for code, items in scored.items()}
+
+
+def _masked_tokens(job: Job, language: Language) -> int:
+    held_out = min(language.tally.tokens - language.train_tokens, job.train.valid_tokens)
+    return round(MASK_RATE * held_out)
+
+
+def _group(given: list[str] | None, usual: list[str], scored: list[str]) -> list[str]:
+    if missing := [code for code in given or () if not matching(code, scored)]:
+        raise UserError(f"search.high or search.low has {missing[0]}, and only these are scored: {', '.join(scored)}.")
+    return [str(matching(code, scored)) for code in given] if given else usual

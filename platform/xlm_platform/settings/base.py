@@ -1,0 +1,140 @@
+"""What every job file shares: its name, storage, cluster and tracking, and how it names files."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Discriminator, Tag, field_validator, model_validator
+
+from xlm_models.errors import UserError
+from xlm_platform.network.uris import is_uri, scrubbed
+from xlm_platform.output.quoting import shown
+from xlm_platform.settings.fields import NUMBER, Code, Count, Section, Text, Whole, listed
+from xlm_platform.storage.layout import TAKEN
+
+if TYPE_CHECKING:
+    from xlm_platform.storage.location import Location
+
+_STORAGE_SCHEMES = ("file://", "s3://", "gs://", "gcs://")  # Those on which leases, listings and moves are tested.
+
+
+class Files(Section):
+    path: Text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Files) else {"path": str(value or "")}
+
+
+class Source(Files):
+    """What is left out comes from the layout."""
+
+    language: Code | None = None
+    text_field: Text | None = None
+    language_field: Text | None = None
+
+
+class Bitext(Files):
+    languages: tuple[Code, Code] | None = None
+
+
+Sources = Annotated[list[Source], BeforeValidator(lambda value: listed(value) or [])]
+
+
+class WorkerRange(Section):
+    min: Count
+    max: Count
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("should have a min that is not above its max")
+        return self
+
+
+def _as_range(value: Any) -> Any:
+    return dict(zip(("min", "max"), value, strict=True)) if isinstance(value, list) and len(value) == 2 else value
+
+
+_COUNT_OR_RANGE = Discriminator(lambda value: "[range]" if isinstance(value, dict | WorkerRange) else "[number]")
+_Workers = Annotated[Annotated[Count, NUMBER] | Annotated[WorkerRange, Tag("[range]")], _COUNT_OR_RANGE]
+
+
+class Cluster(Section):
+    workers: Annotated[_Workers | None, BeforeValidator(_as_range)] = None
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    restarts: Whole = 5  # In a row, with nothing saved in between.
+
+    @property
+    def least(self) -> int | None:
+        return self.workers.min if isinstance(self.workers, WorkerRange) else self.workers
+
+    @property
+    def most(self) -> int | None:
+        return self.workers.max if isinstance(self.workers, WorkerRange) else self.workers
+
+    def check_rows(self, rows: float) -> None:
+        if (self.most or 1) > rows:
+            raise ValueError(
+                f"train.batch_size ({rows}) is less than one row for each of cluster.workers ({self.most})"
+            )
+
+
+class Tracking(Section):
+    uri: Text | None = None
+    experiment: Text = "xlm"
+
+
+class BaseJob(Section):
+    """What pretraining and fine-tuning share."""
+
+    name: str = "run"
+    storage: Text = "runs"
+    cluster: Cluster = Cluster()
+    tracking: Tracking = Tracking()
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_folder_name(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[^/\\:\x00-\x1f]{0,79}", name):
+            raise ValueError(
+                "names the run's folder: start with a letter or digit, use no / \\ or :, and 80 characters at most"
+            )
+        if name.lower() in TAKEN:
+            raise ValueError("is taken by the storage's own files; choose another")
+        return name
+
+    @field_validator("storage")
+    @classmethod
+    def _has_a_tested_scheme(cls, storage: str) -> str:
+        """Raise UserError and not ValueError, since commands that take a bare storage make their job directly."""
+        if is_uri(storage) and not storage.startswith(_STORAGE_SCHEMES):
+            raise UserError(
+                f"storage is {shown(storage)}, but should be a folder, or on s3:// or gs://. "
+                "A corpus can be read from anywhere that pyarrow reaches."
+            )
+        return storage
+
+    @property
+    def root(self) -> "Location":
+        from xlm_platform.storage.location import Location  # Checking settings should not wait for pyarrow.
+
+        return Location.of(self.storage)
+
+    @property
+    def folder(self) -> "Location":
+        return self.root / self.name
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted key, with no password, since this is what gets stored."""
+        flat: dict[str, Any] = {}
+        for section, values in scrubbed(self.model_dump(mode="json")).items():
+            flat |= (
+                {f"{section}.{key}": value for key, value in values.items()}
+                if isinstance(values, dict)
+                else {section: values}
+            )
+        return flat
+
+
+Checked = TypeVar("Checked", bound=BaseJob)

@@ -1,0 +1,1 @@
+"""Labelled data: a task's files, its examples and its metrics."""

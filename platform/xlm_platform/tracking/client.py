@@ -1,0 +1,219 @@
+"""The calls to MLflow for one run and its children. Each may be repeated, and none then records anything twice."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xlm_models.errors import UserError
+from xlm_platform.network.proxies import bypass_proxy_on_loopback
+from xlm_platform.network.uris import without_secrets
+from xlm_platform.storage.location import Location
+from xlm_platform.tracking.database import DamagedDatabase, artifact_location, opening_database
+
+# MLflow reads these when it is imported, which is why this package imports it late.
+QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}  # Else four minutes a call.
+
+
+@dataclass(frozen=True)
+class _OpenRun:
+    id: str
+    experiment: str
+    parameters: set[str]
+    last_steps: dict[str, int]
+
+
+def _set_variables() -> None:
+    bypass_proxy_on_loopback()
+    for variable, value in (QUIET | _IMPATIENT).items():
+        os.environ.setdefault(variable, value)
+
+
+def warm_up(uri: str) -> None:
+    """Imports MLflow and makes its database, which takes seconds. `Server` says what is wrong, if anything is."""
+    _set_variables()
+    with suppress(Exception):
+        _open_client(uri)
+
+
+def _open_client(uri: str) -> Any:
+    from mlflow import MlflowClient
+
+    with opening_database(uri):
+        return MlflowClient(uri)
+
+
+def may_pass(error: Exception) -> bool:
+    """As against a refusal, which would only be repeated."""
+    from mlflow import MlflowException
+
+    return isinstance(error, MlflowException) and (
+        error.get_http_status_code() in (408, 429) or error.get_http_status_code() >= 500
+    )
+
+
+def is_refusal(error: Exception) -> bool:
+    """Tell whether a server has answered that it will not, or cannot ever, do what was asked."""
+    from mlflow import MlflowException
+
+    return isinstance(error, MlflowException) and not may_pass(error)
+
+
+class Server:
+    """A method's first argument is the key of a child run, or None for the run itself."""
+
+    def __init__(self, uri: str, storage: Location, experiment: str, name: str, run_id: str | None) -> None:
+        """A new run needs the server now, so that a wrong address shows. One that is reopened does without it."""
+        _set_variables()
+        from mlflow import MlflowException
+
+        self.uri, self.run_id = uri, run_id or ""
+        self._open: dict[str | None, _OpenRun] = {}
+        try:
+            if not (run_id and self._exists()):
+                self.run_id = self.client.create_run(self._experiment(storage, experiment), run_name=name).info.run_id
+        except DamagedDatabase:
+            pass  # The outbox says so, and keeps the records.
+        except (MlflowException, ImportError) as error:  # A database may lack its driver.
+            if run_id is None:
+                raise UserError(without_secrets(f"Cannot use MLflow at {uri}: {error}\nCheck tracking.uri.")) from None
+
+    @functools.cached_property
+    def client(self) -> Any:
+        return _open_client(self.uri)
+
+    def answers(self) -> bool:
+        """Tell whether the server is there, and has the run."""
+        try:
+            return self._exists()
+        except Exception:
+            return False
+
+    def start(self, child: str | None, name: str) -> None:
+        if child and not self._children(f"tags.trial = '{child}'"):
+            tags = {"mlflow.parentRunId": self.run_id, "trial": child}
+            self.client.create_run(self._run(None).experiment, tags=tags, run_name=name)
+        self.client.update_run(self._run(child).id, "RUNNING")
+
+    def end(self, child: str | None, status: str, reason: str | None) -> None:
+        if reason:
+            self.client.set_tag(self._run(child).id, "reason", reason)
+        self.client.set_terminated(self._run(child).id, status)
+
+    def end_children(self, _: None, statuses: dict[str, str]) -> None:
+        for run in self._children("attributes.status = 'RUNNING'"):
+            self.client.set_terminated(run.info.run_id, statuses.get(run.data.tags.get("trial"), "KILLED"))
+
+    def parameters(self, child: str | None, values: dict[str, str]) -> None:
+        """MLflow's parameters cannot change, so a reopened run keeps those that it has."""
+        from mlflow.entities import Param
+
+        run = self._run(child)
+        self.client.log_batch(run.id, params=[Param(*item) for item in values.items() if item[0] not in run.parameters])
+        run.parameters.update(values)
+
+    def metrics(self, child: str | None, step: int, milliseconds: int, values: dict[str, str]) -> None:
+        """Steps that are done again after a rollback are left out, or the charts would hold them twice."""
+        from mlflow.entities import Metric
+
+        run = self._run(child)
+        new = [key for key in values if step > run.last_steps.get(key, -1)]
+        self.client.log_batch(run.id, metrics=[Metric(key, float(values[key]), milliseconds, step) for key in new])
+        run.last_steps.update(dict.fromkeys(new, step))
+
+    def files(self, child: str | None, name: str, write: Callable[[Path], None]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder))
+            self.client.log_artifacts(self._run(child).id, folder, name)
+
+    def text(self, child: str | None, path: str, text: str) -> None:
+        self.client.log_text(self._run(child).id, text, path)
+
+    def checkpoint(self, _: None, location: str, step: int) -> None:
+        tags = {"uri": location, "step": str(step), "pruned": "false", "mlflow.model.isExternal": "true"}
+        if logged := self._models(f"name = 'checkpoint-{step}' AND status = 'READY'"):
+            self.client.set_logged_model_tags(logged[0].model_id, tags)
+        else:
+            self._log_model(f"checkpoint-{step}", step, tags, None)
+
+    def registered_steps(self) -> set[int]:
+        versions = self.client.search_model_versions(f"run_id = '{self.run_id}'")
+        ids = {version.model_id or version.source.removeprefix("models:/") for version in versions}
+        if not ids:
+            return set()
+        models = [*self._models("tags.pruned = 'false'"), *self._models("name = 'model'")]
+        return {int(model.tags["step"]) for model in models if model.model_id in ids}
+
+    def pruned(self, _: None, steps: list[int]) -> None:
+        for model in self._models("tags.pruned = 'false'"):
+            if int(model.tags["step"]) in steps:
+                self.client.set_logged_model_tags(model.model_id, {"pruned": "true"})
+
+    def model(self, _: None, step: int, write: Callable[[Path], None]) -> None:
+        if not self._models(f"name = 'model' AND tags.step = '{step}' AND status = 'READY'"):
+            with tempfile.TemporaryDirectory() as folder:
+                write(Path(folder, "model"))
+                self._log_model("model", step, {"step": str(step)}, Path(folder, "model"))
+
+    def _log_model(self, name: str, step: int, tags: dict[str, str], folder: Path | None) -> None:
+        from mlflow.entities import LoggedModelOutput
+
+        model_id = self.client.create_logged_model(self._run(None).experiment, name, self.run_id, tags).model_id
+        if folder:
+            self.client.log_model_artifacts(model_id, str(folder))
+        self.client.finalize_logged_model(model_id, "READY")
+        self.client.log_outputs(self.run_id, [LoggedModelOutput(model_id, step)])
+
+    def _models(self, condition: str) -> list[Any]:
+        query = [self._run(None).experiment], f"source_run_id = '{self.run_id}' AND {condition}"
+        found = [*(page := self.client.search_logged_models(*query))]
+        while page.token:
+            found += (page := self.client.search_logged_models(*query, page_token=page.token))
+        return found
+
+    def _children(self, condition: str) -> list[Any]:
+        query = f"tags.mlflow.parentRunId = '{self.run_id}' AND {condition}"
+        return self.client.search_runs([self._run(None).experiment], query)
+
+    def _run(self, child: str | None) -> _OpenRun:
+        if child not in self._open:
+            run = self._children(f"tags.trial = '{child}'")[0] if child else self.client.get_run(self.run_id)
+            steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+            self._open[child] = _OpenRun(run.info.run_id, run.info.experiment_id, set(run.data.params), steps)
+        return self._open[child]
+
+    def _exists(self) -> bool:
+        """Not if the run was deleted or is in another store."""
+        from mlflow import MlflowException
+
+        try:
+            return self.client.get_run(self.run_id).info.lifecycle_stage == "active"
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+    def _experiment(self, storage: Location, name: str) -> str:
+        from mlflow import MlflowException
+
+        if not self.client.get_experiment_by_name(name):
+            artifacts = None if self.uri.startswith("http") else artifact_location(storage)  # A server has its own.
+            try:
+                self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another command has just made it.
+                    raise
+        found = self.client.get_experiment_by_name(name)
+        if found.lifecycle_stage != "active":
+            raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set tracking.experiment.")
+        return found.experiment_id

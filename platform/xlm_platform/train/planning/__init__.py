@@ -1,0 +1,1 @@
+"""What is decided before the first step: the data, the model, the mixture and the schedules."""

@@ -1,0 +1,172 @@
+"""From a job to its prepared data and its planned run. `prepare`, `plan`, `train` and `tune` all come this way."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from xlm_models.errors import UserError
+from xlm_platform.corpus.files.demo_text import DEMO, write_demo_text
+from xlm_platform.corpus.files.find import Found, find, tell_passed_over
+from xlm_platform.corpus.integrity import check_corpus
+from xlm_platform.corpus.manifest import Corpus, corpus_with_digest
+from xlm_platform.corpus.prepare import nothing_left, prepare_corpus
+from xlm_platform.corpus.provenance import OtherText, SourcedCorpus, compare_text
+from xlm_platform.output.console import note, some_of
+from xlm_platform.runtime.parallel_map import Map
+from xlm_platform.runtime.session import Runtime
+from xlm_platform.settings.base import Source
+from xlm_platform.settings.pretraining import Job, Vocab
+from xlm_platform.storage.cache import Cache, DamagedData
+from xlm_platform.storage.layout import CORPUS, DEMO_TEXT, LOGS
+from xlm_platform.storage.lease import Lease, exclusively, is_held
+from xlm_platform.storage.location import Damaged, Location
+from xlm_platform.train.planning.estimate import early_validations
+from xlm_platform.train.planning.model_from import Origin, origin_of
+from xlm_platform.train.planning.run import Run, stored_run
+
+
+@dataclass(frozen=True)
+class Setup:
+    origin: Origin
+    found: Found | None  # None if the text cannot be listed, which work that has its tokens can do without.
+    why_not_found: str = ""
+    quiet: bool = False
+
+    @classmethod
+    def of(cls, job: Job, anew: bool = False, quiet: bool = False, has_tokens: bool = False) -> "Setup":
+        """Refuse what can be refused before anything is written or started."""
+        storage, data = job.root, job.data
+        if [source.path for source in data.text] == [DEMO]:
+            write_demo_text(folder := storage / DEMO_TEXT)
+            data = data.model_copy(update={"text": [Source(path=folder.name)]})
+        try:
+            found = find(data, storage.name, complete=not has_tokens)
+        except (UserError, OSError) as error:
+            if not has_tokens:
+                raise
+            return cls(origin_of(job, anew), None, str(error), quiet)
+        if not quiet:
+            tell_passed_over(found.passed_over)
+        return cls(origin_of(job, anew), found, quiet=quiet)
+
+    @property
+    def job(self) -> Job:
+        return self.origin.job
+
+    @property
+    def cache(self) -> Cache:
+        return Cache.under(self.job.root)
+
+    @property
+    def passed_over(self) -> list[str]:
+        return self.found.passed_over if self.found else []
+
+    def corpus(self, run: Map, thorough: bool = False) -> Corpus:
+        """Prepare the text as it is now."""
+        return self._prepare(self.cache, run, thorough).corpus
+
+    def pinned_corpus(self, pin: Location, digest: str | None, run: Map, thorough: bool = False) -> Corpus:
+        """Return the corpus with the digest that some stored work began on, or with no digest prepare one.
+
+        `pin` is the file in that work's own folder which describes the corpus. It is kept up to date.
+        """
+        stored = self._stored(pin, digest) if digest else None
+        if stored:
+            sourced = self._checked(self._compared(stored, run), run, thorough)
+        else:
+            sourced = self._prepare(self.cache, run, thorough)
+            if digest not in (None, sourced.corpus.digest):
+                raise UserError(f"{self.job.folder} was started on other text. Put it back, or use name=OTHER.")
+        if sourced != stored or not pin.exists():
+            pin.write_record(sourced)
+        return sourced.corpus
+
+    def open_run(self, run: Map, lease: Lease | None = None) -> Run:
+        """Plan a new run, or go on with the one that is stored under the job's name."""
+        stored = stored_run(self.job)
+        corpus = self.pinned_corpus(self.job.folder / CORPUS, stored.corpus_digest if stored else None, run)
+        planned = Run.planned(self.job, corpus, stored, self.origin)
+        return replace(planned, lease=lease, early_validations=early_validations(planned))
+
+    def _prepare(self, cache: Cache, run: Map, thorough: bool) -> SourcedCorpus:
+        if not self.found:
+            raise UserError(self.why_not_found)
+        if is_held(cache.root):
+            raise UserError(f"`xlm clean` is at work in {cache.root}. Run the command again when it has ended.")
+        vocab = Vocab() if self.origin.final else self.job.vocab
+        sourced = prepare_corpus(self.found, self.job.data, vocab, cache, run, self.origin.tokenizer, thorough)
+        if sourced.corpus.left_out and not self.quiet:
+            note(f"{nothing_left(sourced.corpus.left_out)} The other languages go on.")
+        return sourced
+
+    def _stored(self, pin: Location, digest: str) -> SourcedCorpus | None:
+        """Work of format 1 has no pin. Then, or if the pin is damaged, the cache's own record serves."""
+        with suppress(Damaged):
+            pinned = pin.read_record(SourcedCorpus)
+            if pinned and pinned.corpus.digest == digest:
+                return pinned
+        corpus = corpus_with_digest(self.cache, digest)
+        return SourcedCorpus(corpus, []) if corpus else None
+
+    def _compared(self, stored: SourcedCorpus, run: Map) -> SourcedCorpus:
+        """Refuse text that has changed. Text that is gone is no reason to stop."""
+        if not self.job.data.check_text:
+            return stored
+        if not self.found:
+            self._tell_of_the_old_tokens(self.why_not_found)
+            return stored
+        try:
+            sources = compare_text(stored, self.found, self.job.data, self.cache, run)
+        except OtherText as difference:
+            raise UserError(
+                f"{self.job.folder} was started on other text: {difference}. To go on with the tokens that it has, "
+                "set data.check_text=false. To train on the new text, use name=OTHER."
+            ) from None
+        if gone := sorted({source.name for source in sources} - {file.location.name for file in self.found.files}):
+            self._tell_of_the_old_tokens(f"Gone: {some_of(gone, 3)}.")
+        return replace(stored, sources=sources)
+
+    def _tell_of_the_old_tokens(self, reason: str) -> None:
+        if not self.quiet:
+            note(f"Going on with the stored tokens, which need no raw text. {reason}")
+
+    def _checked(self, stored: SourcedCorpus, run: Map, thorough: bool) -> SourcedCorpus:
+        """Make damaged files again, if the text still gives the same tokens."""
+        try:
+            check_corpus(self.cache, stored.corpus, run, thorough)
+        except DamagedData as damage:
+            note(f"{damage} Trying to make that again from the text.")
+            try:
+                rebuilt = self._prepare(self.cache.without(damage.paths), run, thorough=True)
+            except UserError as error:
+                raise _beyond_repair(damage, str(error)) from None
+            if rebuilt.corpus.digest != stored.corpus.digest:
+                raise _beyond_repair(damage, "The text now gives other tokens.") from None
+            return rebuilt
+        return stored
+
+
+def _beyond_repair(damage: DamagedData, reason: str) -> Damaged:
+    return Damaged(f"{damage} Restore that from a copy, or put back the text that it was made from. {reason}")
+
+
+@contextmanager
+def prepared(job: Job, anew: bool = False, thorough: bool = False) -> Iterator[tuple[Setup, Corpus]]:
+    """Prepare for a command that has no folder of its own. `xlm clean` leaves the data alone until the block ends."""
+    setup = Setup.of(job, anew)
+    sign = job.root / LOGS / f"preparing-{uuid.uuid4().hex}"
+    try:
+        with exclusively(sign):
+            with Runtime(job.root) as runtime:
+                corpus = setup.corpus(runtime.map, thorough)
+            yield setup, corpus
+    finally:
+        with suppress(OSError):
+            sign.remove()
+
+
+@contextmanager
+def new_run(job: Job, anew: bool = False) -> Iterator[Run]:
+    with prepared(job, anew) as (setup, corpus):
+        yield Run.planned(setup.job, corpus, origin=setup.origin)

@@ -1,0 +1,194 @@
+"""What each recipe makes of a job: the encoder, the optimizer and the schedules. docs/recipes.md gives the reasons."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from xlm_models.config import EncoderConfig, Layout, OptimizerConfig, local_layers_between
+from xlm_models.errors import UserError
+from xlm_models.huggingface.modernbert import GLOBAL_PERIOD, GLOBAL_THETA
+from xlm_models.objectives import MASK_RATE
+from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.corpus.temperature import normalised
+from xlm_platform.settings.places import highest
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.stream.plan import Phase, Plan, chunk_rows, span_length
+from xlm_platform.stream.schedule import Schedule
+from xlm_platform.train.planning.mixture import next_stages, pair_rows
+
+TRAINED_LR_FACTOR = 0.5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Beside these, a recipe has its layout below, and some of the job file's defaults in RECIPE_DEFAULTS."""
+
+    peak_lr: Callable[[int, int, float, int], float]  # From layers, width, tokens a step, and steps.
+    warm_up_part: int = 10  # One step in so many,
+    longest_warm_up: int = 15_000  # up to this.
+    decay_share: float | None = 1.0  # The rate falls in a line over this last part of the steps. None: as step^-½.
+    mask_rate: float = MASK_RATE
+    init: str = "normal"
+    optimizer: str = "adamw"
+    adam_eps: float = 1e-6
+    opened: bool = True  # Whether a row starts with <s>.
+
+
+def _xlm_lr(layers: int, width: int, tokens: float, steps: int) -> float:
+    """1e-4 for XLM-15."""
+    return min(2e-3, 1e-4 * (1024 / width) * (12 / layers) ** 0.5)
+
+
+def _xlm_r_lr(layers: int, width: int, tokens: float, steps: int) -> float:
+    """6e-4 for base at 8,192 × 512."""
+    return min(3e-3, 6e-4 * (768 / width) * (12 / layers) ** 0.5 * (tokens / (8192 * 512)) ** 0.25)
+
+
+def _modern_lr(layers: int, width: int, tokens: float, steps: int) -> float:
+    """1e-2 at width 128, for 200 steps of 4,096 tokens."""
+    return min(2e-2, 1e-2 * (128 / width) * (tokens / 4096) ** 0.25 * (200 / max(200, steps)) ** 0.25)
+
+
+RECIPES = {
+    "xlm": Recipe(_xlm_lr, longest_warm_up=4000, decay_share=None, adam_eps=1e-8, opened=False),
+    "xlm-r": Recipe(_xlm_r_lr),
+    "modern": Recipe(_modern_lr, warm_up_part=20, decay_share=0.8, mask_rate=0.3, init="languages", optimizer="muon"),
+}
+
+
+def encoder_config(job: Job, corpus: Corpus, origin: EncoderConfig | None = None) -> EncoderConfig:
+    """`origin` is the config of model.from, whose language embeddings are all kept."""
+    config, model = origin or _new_config(job), job.model
+    if origin and model.local_attention is not None:  # It changes no weights.
+        layers = origin.local_layers or _new_config(job).local_layers
+        window = model.local_attention
+        config = replace(origin, local_layers=layers if window else (), local_window=window or origin.local_window)
+    codes = sorted({*config.languages, *corpus.codes}) if model.language_embeddings else []
+    return replace(
+        config,
+        vocab_size=corpus.vocabulary.size,
+        max_len=max(config.max_len, job.train.seq_len),
+        dropout=config.dropout if model.dropout is None else model.dropout,
+        objectives=tuple(job.train.objectives),
+        languages=tuple(codes) if len(codes) > 1 else (),
+    )
+
+
+def sized(job: Job, corpus: Corpus) -> Job:
+    """With the width that comes nearest to model.parameters, in steps of 8, and heads of about 64."""
+    if not (wanted := job.model.parameters) or job.model.width:
+        return job
+
+    def at(width: int) -> Job:
+        heads = min(
+            (n for n in range(1, width // 2 + 1) if width % (2 * n) == 0), key=lambda n: abs(math.log(width / n / 64))
+        )
+        return job.model_copy(update={"model": job.model.model_copy(update={"width": width, "heads": heads})})
+
+    def parameters(width: int) -> int:
+        return encoder_config(at(width), corpus).parameters
+
+    widths = range(8, 1 << 14, 8)
+    above = bisect.bisect(widths, wanted, key=parameters)
+    width = min(widths[max(0, above - 1) : above + 1], key=lambda own: abs(parameters(own) - wanted))
+    if not 0.75 < parameters(width) / wanted < 1.25:
+        raise UserError(
+            f"No width gives model.parameters ({wanted:,}) with this vocabulary. The nearest has {parameters(width):,}."
+        )
+    return at(width)
+
+
+def _new_config(job: Job) -> EncoderConfig:
+    model, (layers, width, heads) = job.model, job.model.shape
+    config = EncoderConfig(0, layers, width, heads, 4 * width, job.train.seq_len)
+    if job.recipe == "xlm":
+        return replace(config, layout="xlm", norm_eps=1e-12)
+    if job.recipe == "xlm-r":
+        layout: Layout = "xlm-r-xl" if model.size == "xl" else "xlm-r"
+        return replace(config, layout=layout)
+    window = max(8, width // 16) if model.local_attention is None else model.local_attention
+    return replace(
+        config,
+        layout="modern",
+        ffn_width=max(1, round(8 / 3 * width / 32)) * 32,  # GeGLU has three matrices, so this keeps the parameters.
+        dropout=0.0,
+        local_layers=local_layers_between(layers, GLOBAL_PERIOD) if window else (),
+        local_window=window or 128,
+        rope_theta=GLOBAL_THETA,
+    )
+
+
+def optimizer_config(job: Job) -> OptimizerConfig:
+    train, recipe = job.train, RECIPES[job.recipe]
+    muon = (train.optimizer or recipe.optimizer) == "muon"
+    if not muon and recipe.optimizer == "adamw":
+        return OptimizerConfig(eps=recipe.adam_eps, weight_decay=train.weight_decay, clip_norm=train.clip_norm)
+    # A short run cannot wait for a long memory: 0.8 up to 200 steps, and the usual 0.95 from 3,200.
+    momentum = 1 - min(0.2, max(0.05, (8 / train.steps) ** 0.5))
+    return OptimizerConfig(
+        (min(0.9, momentum), 0.995), 1e-6, train.weight_decay, train.clip_norm, momentum if muon else None
+    )
+
+
+def initialisation(job: Job) -> str:
+    return job.model.init or RECIPES[job.recipe].init
+
+
+def peak_lr(job: Job) -> float:
+    if job.train.lr is not None:
+        return highest(job.train.lr)
+    layers, width, _ = job.model.shape
+    rate = RECIPES[job.recipe].peak_lr(
+        layers, width, highest(job.train.batch_size) * job.train.seq_len, job.train.steps
+    )
+    return float(f"{rate * (TRAINED_LR_FACTOR if job.model.origin else 1):.2g}")
+
+
+def first_plan(job: Job, corpus: Corpus) -> Plan:
+    train, steps, rows = job.train, job.train.steps, int(highest(job.train.batch_size))
+    plan = Plan(
+        seed=train.seed,
+        seq_len=train.seq_len,
+        chunk_rows=chunk_rows(rows, train.seq_len),
+        phases=[],
+        objectives=normalised({str(name): weight for name, weight in train.objectives.items()}),
+        pair_rows=pair_rows(job, corpus),
+        opened=RECIPES[job.recipe].opened,
+        mask_alpha=train.mask_alpha,
+    )
+    phase = Phase(
+        span=span_length(rows * train.seq_len),
+        stages=next_stages(job, corpus, plan),
+        lr=Schedule.of(train.lr, 0, steps) if isinstance(train.lr, dict) else _lr_schedule(job, peak_lr(job), 0),
+        mask_rate=Schedule.of(train.mask_rate or RECIPES[job.recipe].mask_rate, 0, steps),
+    )
+    return replace(plan, phases=[phase])
+
+
+def extended(plan: Plan, job: Job, corpus: Corpus) -> Plan:
+    """The plan up to train.steps. A new phase keeps the last masking rate, and warms up again if the rate had ended."""
+    start, last = plan.end, plan.phases[-1]
+    if job.train.steps == start:
+        return plan
+    phase = Phase(
+        span=last.span,
+        stages=next_stages(job, corpus, plan),
+        lr=last.lr if last.lr.inverse_sqrt else _lr_schedule(job, min(plan.peak_lr, peak_lr(job)), start),
+        mask_rate=Schedule([start], [last.mask_rate.at(start)]),
+    )
+    return replace(plan, phases=[*plan.phases, phase])
+
+
+def _lr_schedule(job: Job, peak: float, start: int) -> Schedule:
+    """A linear warm-up, and then the recipe's decay."""
+    end, warm_up, recipe = job.train.steps, job.train.warmup_steps, RECIPES[job.recipe]
+    usual = min(recipe.longest_warm_up, (end - start) // recipe.warm_up_part)
+    if warm_up is None or (start and warm_up > usual):  # A short later phase must not be all warm-up.
+        warm_up = usual
+    top = start + max(1, warm_up) - 1
+    if recipe.decay_share is None:
+        return Schedule([start - 1, top], [0.0, peak], inverse_sqrt=True)
+    decay = max(top, end - math.ceil(recipe.decay_share * (end - start)))
+    points = {start - 1: 0.0, top: peak, decay: peak, end: 0.0}
+    return Schedule(list(points), list(points.values()))

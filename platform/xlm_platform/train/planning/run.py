@@ -1,0 +1,139 @@
+"""A run: a job, the data it trains on and its plan. Decides whether a job may go on from what is stored."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xlm_models.config import EncoderConfig, OptimizerConfig
+from xlm_models.errors import UserError
+from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.evaluate.during_training import QuickMeasures
+from xlm_platform.models.checkpoint import Checkpoint, Checkpoints, Choice
+from xlm_platform.models.holds import is_in_use
+from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.resume_rules import fixed_settings, refuse_changes
+from xlm_platform.storage.cache import Cache
+from xlm_platform.storage.layout import PRETRAINING
+from xlm_platform.storage.lease import Lease
+from xlm_platform.storage.location import Location
+from xlm_platform.stream.batches import Stream
+from xlm_platform.stream.plan import Plan
+from xlm_platform.train.planning import recipe
+from xlm_platform.train.planning.early_stopping import Watch
+from xlm_platform.train.planning.model_from import Origin
+
+_SHARDED_PARAMETERS = 10**9
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """It holds what the recipe decided, so that a run goes on unchanged when a later release has other defaults."""
+
+    settings: dict[str, Any]
+    corpus_digest: str
+    config: EncoderConfig
+    optimizer: OptimizerConfig
+    plan: Plan
+    mlflow_run_id: str
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    corpus: Corpus
+    config: EncoderConfig
+    optimizer: OptimizerConfig
+    plan: Plan
+    weights: str | None = None  # What a new run starts from.
+    lease: Lease | None = None
+    early_validations: frozenset[int] = frozenset()  # Steps that are validated beside those of train.valid_every.
+
+    @classmethod
+    def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None, origin: Origin | None = None) -> "Run":
+        """A stored plan stays as it is. More steps become a phase after it."""
+        job = recipe.sized(job, corpus)
+        if stored is None:
+            origin, plan = origin or Origin(job), recipe.first_plan(job, corpus)
+            if unknown := [name for name in job.train.watch or () if name not in plan.tokens_before(0)]:
+                raise UserError(f"train.watch has {unknown[0]}, which the run does not train on.")
+            config = recipe.encoder_config(job, corpus, origin.config)
+            plan = plan if origin.seed is None else replace(plan, seed=origin.seed)
+            return cls(job, corpus, config, recipe.optimizer_config(job), plan, origin.weights)
+        # The momentum follows the run's length, so a short trial must not fix it for the long run after it.
+        optimizer = recipe.optimizer_config(job) if job.train.steps > stored.plan.end else stored.optimizer
+        return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job, corpus))
+
+    @property
+    def folder(self) -> Location:
+        return self.job.folder
+
+    @property
+    def cache(self) -> Cache:
+        return Cache.under(self.job.root)
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints.of(self.folder)
+
+    def is_sharded(self, ranks: int) -> bool:
+        wanted = self.job.train.sharded
+        return ranks > 1 and (self.config.parameters > _SHARDED_PARAMETERS if wanted is None else wanted)
+
+    def check_lease(self) -> None:
+        if self.lease:
+            self.lease.check()
+
+    def prune(self, step: int, spared: Callable[[int], bool] = lambda _: False) -> list[int]:
+        """Remove old checkpoints, but none that another command is using. Return their steps."""
+        self.check_lease()
+        keep = self.job.train.keep_checkpoints
+        return self.checkpoints.prune(step, keep, lambda one: spared(one) or is_in_use(self.checkpoints.folder(one)))
+
+    def stream(self, rank: int = 0, ranks: int = 1) -> Stream:
+        return Stream(self.cache, self.corpus, self.plan, rank, ranks, self.config.languages)
+
+    def quick_measures(self) -> QuickMeasures:
+        return QuickMeasures.of(self.job, self.cache, self.corpus, self.config.languages)
+
+    def watch(self, resume: Checkpoint | None) -> Watch:
+        best = resume and self.checkpoints.best(resume.record.step)
+        loss = best.record.valid_loss if best else None
+        stale = resume.record.stale if resume else 0
+        return Watch(self.job.train.patience, self.job.train.watch, math.inf if loss is None else loss, stale)
+
+    def is_over(self, newest: Checkpoint | None) -> bool:
+        if newest is None or newest.record.awaits_validation:
+            return False
+        return newest.record.step == self.plan.end or self.watch(newest).spent
+
+    def record(self, mlflow_run_id: str) -> RunRecord:
+        return RunRecord(
+            fixed_settings(self.job), self.corpus.digest, self.config, self.optimizer, self.plan, mlflow_run_id
+        )
+
+    def store(self, mlflow_run_id: str) -> None:
+        self.check_lease()
+        (self.folder / PRETRAINING).write_record(self.record(mlflow_run_id))
+        train = self.job.train
+        rule = "best" if train.final_model == "auto" and train.patience else train.final_model
+        self.checkpoints.store_choice(Choice(rule, train.watch))
+
+
+def stored_run(job: Job) -> RunRecord | None:
+    """The run that this job would go on with. Until a run has a checkpoint, any job may take its name."""
+    folder = job.folder
+    if not Checkpoints.of(folder).any():
+        return None
+    if (stored := (folder / PRETRAINING).read_record(RunRecord)) is None:
+        raise UserError(f"{folder} has checkpoints but no {PRETRAINING}. Restore that file, or use another name.")
+    refuse_changes(job, stored.settings, fixed_settings(job))
+    # A phase that no checkpoint has entered is not yet the past, so a mistaken train.steps can be taken back.
+    reached = max((checkpoint.record.step for checkpoint in Checkpoints.of(folder).listed()), default=1)
+    stored = replace(stored, plan=replace(stored.plan, phases=[p for p in stored.plan.phases if p.start < reached]))
+    if job.train.steps < stored.plan.end:
+        raise UserError(
+            f"{folder} is planned for {stored.plan.end:,} steps, and train.steps is {job.train.steps:,}. "
+            f"Set train.steps={stored.plan.end} or more to go on with it, or name=OTHER for a new run."
+        )
+    return stored

@@ -1,0 +1,89 @@
+"""A run's means, its throughput, and where its time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xlm_models import measure
+from xlm_models.batch import Batch
+from xlm_models.step import Step, StepResult
+from xlm_platform.train.events import Progress
+
+_OFF_THE_CLOCK = ("validating", "saving")
+
+
+class Meter:
+    """The throughput's clock includes waiting for data. It leaves out validating, saving and the first step."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.device = step, step.model.device
+        self.peak_rate = measure.peak_rate(self.device, step.precision)
+        self.results: list[tuple[StepResult, str]] = []
+        self.all_tokens = self.all_seconds = self.first_rate = 0.0
+        self._restart()
+
+    def _restart(self) -> None:
+        self.since, self.tokens, self.flops = time.perf_counter(), 0.0, 0.0
+        self.spent: dict[str, float] = defaultdict(float)
+        self.step.exchanging.read()
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.spent[name] += time.perf_counter() - start
+
+    def waiting_for(self, batches: Iterable[Batch[Tensor]]) -> Iterator[Batch[Tensor]]:
+        source = iter(batches)
+        while True:
+            with self.timing("waiting_for_data"):
+                if (batch := next(source, None)) is None:
+                    return
+            yield batch
+
+    def add(self, result: StepResult, batch: Batch[Tensor], all_rows: int) -> None:
+        rows, length = batch.tokens.shape
+        real = batch.real.sum().item() / rows if batch.packed and batch.real is not None else length
+        self.results.append((result, batch.objective))
+        self.tokens += all_rows * real
+        self.flops += rows * real * self.step.model.config.flops_per_token(length, batch.labels.shape[1] / length)
+        if not self.first_rate:  # The first step starts the stream and compiles the model.
+            result.loss.item()
+            self.first_rate = self.tokens / (time.perf_counter() - self.since)
+            self._restart()
+
+    def read(self, step: int, lr: float) -> Progress:
+        values = torch.stack([torch.stack([result.loss, result.grad_norm]) for result, _ in self.results]).cpu()
+        counted = values.isfinite().all(1).numpy()  # The others were skipped.
+        objectives = np.array([objective for _, objective in self.results])
+        loss, grad_norm = values[counted].mean(0).tolist()
+        losses = {
+            str(name): values[counted & (objectives == name), 0].mean().item() for name in set(objectives[counted])
+        }
+        elapsed = time.perf_counter() - self.since
+        seconds = elapsed - sum(self.spent[name] for name in _OFF_THE_CLOCK)
+        self.all_tokens += self.tokens
+        self.all_seconds += seconds
+        rates = (self.tokens / seconds, self.all_tokens / self.all_seconds) if self.tokens else (self.first_rate,) * 2
+        progress = Progress(step, loss, lr, grad_norm, *rates, losses, self._speed(elapsed, seconds))
+        self.results = []
+        self._restart()
+        return progress
+
+    def _speed(self, elapsed: float, seconds: float) -> dict[str, float]:
+        if not self.tokens:
+            return {}
+        shares = {name: self.spent[name] / elapsed for name in ("waiting_for_data", *_OFF_THE_CLOCK)}
+        shares["exchanging"] = self.step.exchanging.read() / elapsed
+        shares["computing"] = max(0.0, 1 - sum(shares.values()))
+        speed = {f"time/{name}": share for name, share in shares.items()}
+        speed["device/tflops"] = self.flops / seconds / 1e12
+        speed["device/peak_memory_gib"] = measure.peak_memory(self.device) / 2**30
+        if self.peak_rate:
+            speed["device/mfu"] = self.flops / seconds / self.peak_rate
+        return speed

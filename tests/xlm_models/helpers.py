@@ -1,0 +1,111 @@
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import transformers
+from torch import distributed, multiprocessing
+
+from xlm_models.batch import IGNORED
+from xlm_models.config import EncoderConfig, OptimizerConfig
+from xlm_models.hardware import DTYPES, Execution, best_precision
+from xlm_models.huggingface.config import XLM_R_IDS, to_hf_config
+from xlm_models.huggingface.weights import to_hf_weights
+from xlm_models.model import LanguageModel
+from xlm_models.objectives import mask_tokens
+from xlm_models.sharding import shard
+from xlm_models.step import Step
+from xlm_models.tokenizers import SpecialIds
+
+LAYOUTS = ["xlm-r", "xlm-r-xl", "modern"]
+
+
+def small_config(layout="xlm-r", dropout=0.0):
+    modern = {"local_layers": (0, 2), "local_window": 8, "rope_theta": 5e4} if layout == "modern" else {}
+    if layout == "xlm":
+        return EncoderConfig(203, 3, 32, 2, 128, 24, dropout, 1e-12, layout, languages=("de", "en", "sw"))
+    return EncoderConfig(203, 3, 32, 2, 64, 24, dropout, layout=layout, **modern)
+
+
+def random_model(config):
+    """With no zero bias or unit gain behind which a wrong mapping could hide."""
+    model = LanguageModel.initialised(config, 0)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def random_batch(config, rows=8, seed=0):
+    """Rows differ in their number of targets, and the first has none."""
+    ids, rng = SpecialIds.xlm_r(config.vocab_size), np.random.default_rng(seed)
+    tokens = rng.integers(ids.words.start, ids.words.stop, (rows, config.max_len))
+    tokens[rng.random(tokens.shape) < np.linspace(1, 0, rows)[:, None] ** 3] = ids.eos
+    tokens[:, 0] = ids.bos
+    return mask_tokens(tokens, ids, [seed]).map(torch.tensor)
+
+
+def as_transformers(model, ids=XLM_R_IDS):
+    settings = to_hf_config(model.config, ids)
+    theirs = transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.for_model(**settings))
+    result = theirs.load_state_dict(to_hf_weights(model.config, model.state_dict(), ids), strict=False)
+    assert not result.unexpected_keys
+    assert all("decoder" in key or "proj.weight" in key for key in result.missing_keys)  # Those are tied.
+    return theirs
+
+
+def save_bert(folder):
+    """Save a tiny model of a kind that is not ours, with its language-model head."""
+    letters = "abcdefghijklmnopqrstuvwxyzM"
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    transformers.BertTokenizer(ids, do_lower_case=False).save_pretrained(folder)
+    transformers.set_seed(0)
+    shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(pieces), **shape)).save_pretrained(folder)
+    return folder
+
+
+def transformers_loss(theirs, batch):
+    labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
+    return theirs(input_ids=batch.tokens, labels=labels).loss
+
+
+def make_step(config, device="cpu", sharded=False, **execution):
+    optimizer = OptimizerConfig(muon_momentum=0.9 if config.modern else None)
+    model, device = random_model(config), torch.device(device)
+    dtype = DTYPES[execution.get("precision") or best_precision(device)]
+    return Step(
+        shard(model, device, dtype) if sharded else model.to(device),
+        optimizer,
+        Execution(**execution),
+        8,
+        config.max_len,
+    )
+
+
+def losses_of(step, rows=slice(None), steps=4):
+    batches = (random_batch(step.model.config, seed=seed) for seed in range(steps))
+    return [step(batch.rows(rows), 1e-2, seed).loss.item() for seed, batch in enumerate(batches)]
+
+
+def on_ranks(function, ranks, folder, *arguments):
+    """What `function(rank, ranks, *arguments)` returns in each process of a Gloo group."""
+    multiprocessing.spawn(_in_group, (function, ranks, folder, arguments), ranks)
+    return [torch.load(folder / f"result-{rank}") for rank in range(ranks)]
+
+
+def _in_group(rank, function, ranks, folder, arguments):
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    torch.save(function(rank, ranks, *arguments), folder / f"result-{rank}")
+    distributed.destroy_process_group()
+
+
+@contextmanager
+def one_rank_group(backend, folder):
+    distributed.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
