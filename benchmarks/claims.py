@@ -24,7 +24,7 @@ from xlm_platform.models.tensors import read_model
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import TEMPLATES
 from xlm_platform.stream.batches import language_rows
-from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.inputs import RunInputs
 from xlm_platform.train.planning.run import Run
 from xlm_platform.train.worker.main import work
 
@@ -34,7 +34,7 @@ ARMS = {"alone": "ne", "with English": "ne, en", "with Hindi": "ne, hi", "with b
 
 def trained(job: Job) -> tuple[Run, Checkpoint]:
     """The run and its best checkpoint."""
-    run = Setup.of(job).open_run(lambda function, items, _: map(function, items))
+    run = RunInputs.of(job).open_run(lambda function, items, _: map(function, items))
     run.store("")
     newest = run.checkpoints.load_newest(Checkpoint.verified, print)
     if not run.is_over(newest):

@@ -16,9 +16,9 @@ from xlm_models.huggingface.weights import from_hf_weights
 from xlm_models.model import LanguageModel
 from xlm_models.step import as_tensor
 from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.scores.validation import mean_of
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.train.events import mean_of
 from xlm_platform.train.planning import recipe
 from xlm_platform.train.planning.run import Run
 from xlm_platform.train.worker.initial_state import make_step, new_model

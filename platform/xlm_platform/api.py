@@ -24,9 +24,10 @@ if TYPE_CHECKING:
     from xlm_platform.cleanup import Unused
     from xlm_platform.corpus.summary import Prepared
     from xlm_platform.demo.masks import FilledMask
-    from xlm_platform.evaluate.command import Adapted, Evaluation
+    from xlm_platform.evaluate.command import Evaluation
     from xlm_platform.finetune.command import Finetuned
     from xlm_platform.search.command import Searched
+    from xlm_platform.train.adapt import Adapted
     from xlm_platform.train.command import Trained
     from xlm_platform.train.planning.estimate import Estimate
 
@@ -116,10 +117,10 @@ def evaluate(
     baselines: Sequence[str] = (),
 ) -> Evaluation:
     """Score with no fine-tuning, by `retrieval`, `probe` or `loss`. `lang` is the probe's source, or the text's."""
-    from xlm_platform.evaluate import command as evaluation
+    from xlm_platform.evaluate import command
 
     path = absolute(str(data), Path.cwd())
-    return evaluation.evaluate([str(model), *baselines], measure, path, layer, languages or None, lang, max_examples)
+    return command.evaluate([str(model), *baselines], measure, path, layer, languages or None, lang, max_examples)
 
 
 def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overwrite: bool = False) -> Adapted:
@@ -127,11 +128,11 @@ def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overw
     if not (checked := load_job(job, overrides)).model.origin:
         raise UserError("There is nothing to adapt. Set model.from, and vocab.trim or vocab.extend.")
     target = _local(folder)
-    from xlm_platform.evaluate import command as evaluation
+    from xlm_platform.train.adapt import export_adapted
     from xlm_platform.train.planning.inputs import new_run
 
     with new_run(checked, anew=True) as run:
-        return evaluation.adapt(run, target, overwrite)
+        return export_adapted(run, target, overwrite)
 
 
 def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tuple[Trained, list[FilledMask]]:
@@ -153,14 +154,14 @@ def demo_search(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") 
 
 def load_model(model: str | Path) -> Pretrained:
     """Load a run, checkpoint, exported folder or hub name, for `fill_mask`, `embed`, `generate` or `predict`."""
-    from xlm_platform.models import load as pretrained
+    from xlm_platform.models.load import load_model as load_pretrained
 
-    return pretrained.load_model(model)
+    return load_pretrained(model)
 
 
 def export(model: str | Path, folder: str | Path, overwrite: bool = False, lang: str | None = None) -> Path:
     """Write a folder that transformers loads. Under language embeddings, its pipelines read `lang`."""
-    from xlm_platform.models.load import export_model
+    from xlm_platform.models.export import export_model
 
     export_model(model, _local(folder), overwrite, lang)
     return Path(folder)

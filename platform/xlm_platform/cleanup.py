@@ -10,12 +10,12 @@ from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.prepare import Unchanged
 from xlm_platform.corpus.provenance import SourcedCorpus
 from xlm_platform.models.checkpoint import Checkpoints
+from xlm_platform.models.run_record import RunRecord
 from xlm_platform.search.records import SearchRecord
 from xlm_platform.storage.cache import RECORDS, Cache, bulk_paths
 from xlm_platform.storage.layout import CORPORA, CORPUS, LOGS, PREPARED, PRETRAINING, SEARCH
 from xlm_platform.storage.lease import exclusively, is_held
 from xlm_platform.storage.location import Location
-from xlm_platform.train.planning.run import RunRecord
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Data
 from xlm_platform.storage.cache import Cache
 from xlm_platform.storage.location import Location
-from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.inputs import RunInputs
 
 COMPRESSORS = {
     "gz": gzip.compress,
@@ -31,7 +31,7 @@ def here(function, items, work):
 
 
 def prepared(job, run=here):
-    setup = Setup.of(job)
+    setup = RunInputs.of(job)
     return setup.cache, setup.corpus(run)
 
 

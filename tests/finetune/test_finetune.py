@@ -24,7 +24,7 @@ from xlm_platform import api
 from xlm_platform.finetune import worker
 from xlm_platform.finetune.batches import batch_of, task_rows
 from xlm_platform.finetune.records import FinetuneRecord, outcomes_in, pending_trials, usable
-from xlm_platform.finetune.results import Outcome, Trial, table_of, trials_of
+from xlm_platform.finetune.results import Outcome, TaskTrial, table_of, trials_of
 from xlm_platform.scores.version import SCORING_VERSION
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
@@ -106,7 +106,7 @@ def test_a_word_is_answered_on_a_piece_that_spells_it_and_its_mark_is_trained_to
 @pytest.mark.parametrize(("stored_as", "version"), [({}, 0), ({"skips_marks": False}, 0), ({"skips_marks": True}, 1)])
 def test_tags_scored_by_an_earlier_rule_are_reported_but_never_mixed_with_new_ones(tmp_path, stored_as, version):
     run = Location.of(str(tmp_path))
-    trials = [Trial(f"seed{seed}", "m", "m", "weights", seed, [], []) for seed in range(2)]
+    trials = [TaskTrial(f"seed{seed}", "m", "m", "weights", seed, [], []) for seed in range(2)]
     fields = {"trial": asdict(trials[0]), "step": 1, "dev": 1, "languages": {}, "only_answers": {}}
     write_files(
         tmp_path, {"seed0/outcome.json": json.dumps(fields | stored_as | {"tokens_per_second": 1, "version": 1})}

@@ -15,7 +15,7 @@ from tests.xlm_models.test_bpe import learned
 from xlm_models.errors import UserError
 from xlm_models.huggingface import folder as hf_folder
 from xlm_platform import api
-from xlm_platform.models.load import write_export
+from xlm_platform.models.export import write_export
 
 USERS_OWN = ["README.md", "vocab", "codes", "words.py", "vocab.txt", "model.bin", "notes/model.safetensors"]
 

@@ -20,10 +20,10 @@ from tests.on_ray.helpers import free_port, wait_for
 from tests.train.helpers import launch, losses
 from xlm_platform import api
 from xlm_platform.models.checkpoint import Checkpoints
+from xlm_platform.models.run_record import RunRecord
 from xlm_platform.runtime.local_cluster import local_cluster, processes_of
 from xlm_platform.runtime.processes import kill_all
 from xlm_platform.storage.location import Location
-from xlm_platform.train.planning.run import RunRecord
 
 QUICK_TO_NOTICE = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
 

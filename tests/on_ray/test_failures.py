@@ -9,17 +9,17 @@ from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 
 from tests.train.helpers import finished
 from xlm_platform import api
-from xlm_platform.launch import restarts
 from xlm_platform.launch.failures import GaveUp, WorkerBug
 from xlm_platform.models.checkpoint import Checkpoints
 from xlm_platform.storage.location import Location
+from xlm_platform.train import on_ray
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def let_workers(monkeypatch, folder, fail):
     """The last rank calls `fail` after its first step. Each launch leaves a file in `folder`."""
-    pretraining = restarts.pretraining
+    pretraining = on_ray.pretraining
 
     def failing(*arguments):
         work = pretraining(*arguments)
@@ -33,7 +33,7 @@ def let_workers(monkeypatch, folder, fail):
 
         return failing_work
 
-    monkeypatch.setattr(restarts, "pretraining", failing)
+    monkeypatch.setattr(on_ray, "pretraining", failing)
 
 
 def test_divergence_is_told_once_and_not_tried_again(small_job, capsys):

@@ -16,7 +16,7 @@ from xlm_models.errors import UserError
 from xlm_platform import api
 from xlm_platform.storage.lease import Beat, exclusively
 from xlm_platform.storage.location import Location
-from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.inputs import RunInputs
 
 FILES = {"a.txt": b"a", "empty": b"", "run/b.json": b"b", "run/deep/er/c é": b"c", "run-2/d": b"d", "run.e": b"e"}
 
@@ -149,7 +149,7 @@ def test_a_run_on_gcs_resumes_and_clean_spares_its_data(gcs, small_job, django_c
     run, _ = finished(small_job("remote", *settings, *places))
     expected, _ = finished(small_job("beside-gcs", *settings))
     assert_close(final_weights(run.checkpoints), final_weights(expected.checkpoints), atol=0, rtol=0)
-    Setup.of(small_job("unused", *settings, *places, "vocab.size=200")).corpus(here)
+    RunInputs.of(small_job("unused", *settings, *places, "vocab.size=200")).corpus(here)
     assert [corpus.vocab_size for corpus in api.clean(gcs("runs"), delete=True).corpora] == [200]
     assert list(losses(finished(small_job("remote", *settings, *places, "train.steps=3"))[1])) == [3]
     assert names(run.checkpoints.root) == ["choice.json", "step-000000002", "step-000000003"]

@@ -16,7 +16,7 @@ from xlm_platform.search.space import Space
 from xlm_platform.settings.resume_rules import fixed_settings
 from xlm_platform.storage.lease import Beat, exclusively
 from xlm_platform.storage.location import Location
-from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.inputs import RunInputs
 
 
 def test_a_corpus_and_a_run_on_s3_give_the_same_bits_as_on_a_disk(small_job, s3, django_corpus):
@@ -43,7 +43,7 @@ def test_clean_removes_only_what_no_run_uses_and_only_when_told(small_job, tmp_p
     needed = files()
     assert api.clean(tmp_path).files == 0
     other = small_job("other", f"storage={tmp_path}", "data.languages=[en,de]", "vocab.size=500")
-    digest, before = Setup.of(other).corpus(here).digest, files()
+    digest, before = RunInputs.of(other).corpus(here).digest, files()
     listed = api.clean(tmp_path)
     assert [(own.languages, own.vocab_size) for own in listed.corpora] == [(["de", "en"], 500)]
     assert files() == before
@@ -53,7 +53,7 @@ def test_clean_removes_only_what_no_run_uses_and_only_when_told(small_job, tmp_p
     api.clean(tmp_path, delete=True)
     assert {path for path in files() if "records" not in path.parts} == {p for p in needed if "records" not in p.parts}
     assert needed <= files()
-    Setup.of(job).corpus(nothing_to_do)
+    RunInputs.of(job).corpus(nothing_to_do)
     assert list(losses(finished(small_job("kept", f"storage={tmp_path}", "train.steps=13"))[1])) == [13]
     assert launch(other)[0].corpus.digest == digest
     shutil.rmtree(tmp_path / "kept")

@@ -7,13 +7,13 @@ from tests.corpus.helpers import here
 from xlm_platform.models.checkpoint import MODEL, Checkpoints
 from xlm_platform.models.tensors import read_tensors
 from xlm_platform.train.events import Progress, Saved
-from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.inputs import RunInputs
 from xlm_platform.train.worker.main import work
 
 
 def launch(job, tell=print, rank=0, ranks=1, **hooks):
     """What `xlm train` does, without Ray or MLflow: the run, and its events, which are made as they are read."""
-    run = Setup.of(job, has_tokens=Checkpoints.of(job.folder).any()).open_run(here)
+    run = RunInputs.of(job, has_tokens=Checkpoints.of(job.folder).any()).open_run(here)
     run.store("no-mlflow")
     resume, quick = run.checkpoints.resumable(tell), run.quick_measures()
     if rank == 0:

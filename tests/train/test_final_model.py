@@ -10,8 +10,9 @@ import torch
 from tests.corpus.helpers import sentences, write_files
 from tests.train.helpers import finished, launch
 from xlm_models.model import LanguageModel
+from xlm_platform.scores.validation import Score
 from xlm_platform.train.advice import advice
-from xlm_platform.train.events import Busy, Measured, Score, Validated
+from xlm_platform.train.events import Busy, Measured, Validated
 from xlm_platform.train.worker import main
 from xlm_platform.train.worker.loop import Diverged
 

@@ -11,8 +11,9 @@ from tests.train.helpers import final_weights, finished, launch, losses
 from xlm_models.errors import UserError
 from xlm_models.model import LanguageModel
 from xlm_platform.models import tensors
+from xlm_platform.scores.validation import Score
 from xlm_platform.storage.location import FORMAT_VERSION
-from xlm_platform.train.events import Progress, Saved, Score, Validated
+from xlm_platform.train.events import Progress, Saved, Validated
 from xlm_platform.train.worker import main
 from xlm_platform.train.worker.loop import Diverged
 

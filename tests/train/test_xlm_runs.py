@@ -13,7 +13,8 @@ from xlm_models.errors import UserError
 from xlm_platform import api
 from xlm_platform.models.checkpoint import OPTIMIZER
 from xlm_platform.models.tensors import read_tensors
-from xlm_platform.train.events import Score, Validated
+from xlm_platform.scores.validation import Score
+from xlm_platform.train.events import Validated
 from xlm_platform.train.planning.recipe import extended
 from xlm_platform.train.planning.run import Run
 from xlm_platform.train.worker import main
@@ -55,7 +56,7 @@ def test_each_objective_learns_alone(xlm_job, recipe, objective):
 def test_early_stopping_counts_across_a_resume_and_the_run_means_its_best(xlm_job, monkeypatch):
     script = iter([5, 4, 4.5, 4.2, 4.1, 4.3, 3, 9, 9, 9, 9, 9])
     monkeypatch.setattr(
-        worker,
+        main,
         "Validation",
         lambda *_: lambda *_: {"mlm": {"en": Score(0, 0, 0, 1), "sw": Score(next(script), 0, 0, 1)}},
     )

@@ -24,7 +24,7 @@ from xlm_models.huggingface.config import from_hf_config
 from xlm_models.huggingface.folder import load_folder
 from xlm_models.tasks import TaskModel
 from xlm_platform import api
-from xlm_platform.models.load import write_export
+from xlm_platform.models.export import write_export
 
 VERSION_4 = Path(os.environ.get("XLM_TRANSFORMERS_4") or Path(sys.prefix, "transformers-4"))
 pytestmark = pytest.mark.skipif(not VERSION_4.is_dir(), reason="`make test` installs transformers 4")

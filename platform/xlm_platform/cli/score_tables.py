@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from xlm_platform.cli.tables import out, show_measures, table
 
 if TYPE_CHECKING:
-    from xlm_platform.evaluate.command import Adapted, Evaluation
+    from xlm_platform.evaluate.command import Evaluation
     from xlm_platform.finetune.command import Finetuned
     from xlm_platform.search.command import Searched
+    from xlm_platform.train.adapt import Adapted
 
 _NO_PERCENTAGES = ("loss", "bits_per_byte")
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from xlm_platform.train.events import mean_of
+from xlm_platform.scores.validation import mean_of
 
 if TYPE_CHECKING:
     from xlm_models.inference import Candidate

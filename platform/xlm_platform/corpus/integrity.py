@@ -6,7 +6,7 @@ from functools import partial
 from xlm_platform.corpus.manifest import Corpus, Language, Pair, read_counts, read_held_out_lines, read_tokens
 from xlm_platform.corpus.text_shards import read_shard
 from xlm_platform.corpus.token_shards import read_token_shard, stored_bytes
-from xlm_platform.runtime.parallel_map import Map, Work
+from xlm_platform.runtime.parallel_map import Map, MapStage
 from xlm_platform.storage.cache import Cache, damaged_among
 
 _WORTH_RAY_BYTES = 1 << 33  # One core verifies about a gigabyte a second.
@@ -77,13 +77,13 @@ def _damaged_token_shards(cache: Cache, corpus: Corpus, run: Map) -> set[str]:
         path, tokens = shard
         read_token_shard(cache, path, tokens, vocabulary)
 
-    work = Work("Verifying tokens", size, worth_ray_bytes=_WORTH_RAY_BYTES)
+    work = MapStage("Verifying tokens", size, worth_ray_bytes=_WORTH_RAY_BYTES)
     return _union(run(lambda shard: damaged_among([shard], read), _token_shards(corpus), work))
 
 
 def _damaged_text_shards(cache: Cache, paths: Sequence[str], run: Map) -> set[str]:
     sizes = cache.sizes("text")
-    work = Work("Verifying text", lambda path: sizes.get(path, 0), worth_ray_bytes=_WORTH_RAY_BYTES)
+    work = MapStage("Verifying text", lambda path: sizes.get(path, 0), worth_ray_bytes=_WORTH_RAY_BYTES)
     return _union(run(lambda path: damaged_among([path], partial(read_shard, cache)), paths, work))
 
 

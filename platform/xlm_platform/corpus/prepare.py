@@ -28,7 +28,7 @@ from xlm_platform.corpus.provenance import SourcedCorpus, SourceFile, source_fil
 from xlm_platform.corpus.text_shards import Text
 from xlm_platform.corpus.vocabulary import draw_samples, learn_tokenizer, store_vocabulary
 from xlm_platform.output.console import note, some_of
-from xlm_platform.runtime.parallel_map import Map, Work, fill
+from xlm_platform.runtime.parallel_map import Map, MapStage, fill
 from xlm_platform.settings.pretraining import Data, Vocab
 from xlm_platform.storage.cache import Cache, DamagedData, key_of
 from xlm_platform.storage.lines import read_lines
@@ -122,7 +122,7 @@ def _learn(
     def learn(samples: Any) -> Vocabulary:
         return store_vocabulary(cache, learn_tokenizer(samples, vocab, codes, load_tokenizer(files) if files else None))
 
-    [vocabulary] = run(learn, [draw_samples(cache, gathered, barred, vocab, run)], Work("Learning the vocabulary"))
+    [vocabulary] = run(learn, [draw_samples(cache, gathered, barred, vocab, run)], MapStage("Learning the vocabulary"))
     return vocabulary
 
 
@@ -153,7 +153,7 @@ def _hold_out(cache: Cache, gathered: Mapping[Key, Gathered], data: Data, run: M
 
     known = {key: cache.get(HeldOut, _held_out_key(own, data)) for key, own in gathered.items()}
     return fill(
-        known, gathered.__getitem__, choose, run, Work("Holding out validation text", lambda own: own.text.size)
+        known, gathered.__getitem__, choose, run, MapStage("Holding out validation text", lambda own: own.text.size)
     )
 
 
@@ -167,12 +167,12 @@ def _encode(
     run: Map,
 ) -> Corpus:
     items = [(key, shard, own.keep) for key, own in gathered.items() for shard in own.text.shards]
-    work = Work("Encoding", lambda item: item[1].size)
+    work = MapStage("Encoding", lambda item: item[1].size)
     shards: dict[Key, list[TokenShard]] = defaultdict(list)
     for key, shard in run(lambda i: (i[0], encode_shard(cache, i[1], vocabulary, barred, i[2])), items, work):
         shards[key].append(shard)
     totals = [(key, own, shards[key], held_out[key]) for key, own in gathered.items()]
-    finished = run(lambda item: finish(cache, *item, vocabulary), totals, Work("Counting tokens"))
+    finished = run(lambda item: finish(cache, *item, vocabulary), totals, MapStage("Counting tokens"))
     named = list(zip((own.name for own in gathered.values()), finished, strict=True))
     languages = {name: own for name, own in named if isinstance(own, Language)}
     pairs = {name: own for name, own in named if isinstance(own, Pair)}

@@ -20,7 +20,7 @@ from xlm_platform.corpus.manifest import Vocabulary, vocabulary_digest
 from xlm_platform.corpus.normalise import cut
 from xlm_platform.corpus.temperature import temperature_shares
 from xlm_platform.corpus.text_shards import TextShard
-from xlm_platform.runtime.parallel_map import Map, Work
+from xlm_platform.runtime.parallel_map import Map, MapStage
 from xlm_platform.settings.pretraining import Vocab
 from xlm_platform.storage.cache import Cache, damaged_among
 
@@ -29,7 +29,7 @@ SAMPLE_BYTES_PER_PIECE, LEAST_SAMPLE_BYTES = 1000, 8 * 10**6
 
 
 @dataclass(frozen=True)
-class Sample:
+class VocabularySample:
     lines: list[str]
     characters: Counter[str]  # Of all the text that the lines were drawn from.
 
@@ -56,7 +56,7 @@ def sampling_rates(gathered: Mapping[Key, Gathered], settings: Vocab) -> dict[st
 
 def sample_shard(
     cache: Cache, shard: TextShard, barred: Barred, rates: Sequence[float], keep: float, kind: VocabularyKind
-) -> list[Sample]:
+) -> list[VocabularySample]:
     """One sample for each side."""
     training, rest = split_shard(cache, shard, barred, keep)
     lines = training["text"].to_pylist() + rest["text"].to_pylist()
@@ -66,21 +66,21 @@ def sample_shard(
         own = [line.split("\t")[side] for line in lines] if len(rates) > 1 else lines
         chosen = np.repeat(np.arange(len(training)), (rate + rng.random(len(training))).astype(int))
         drawn = [part.decode() for index in chosen for part in cut(own[index].encode(), MAX_LINE_BYTES)]
-        samples.append(Sample(drawn, count_characters(own, kind)))
+        samples.append(VocabularySample(drawn, count_characters(own, kind)))
     return samples
 
 
 def draw_samples(
     cache: Cache, gathered: Mapping[Key, Gathered], barred: Barred, settings: Vocab, run: Map
-) -> dict[str, Sample]:
+) -> dict[str, VocabularySample]:
     rates, kind = sampling_rates(gathered, settings), settings.kind
     keys, items = [], []
     for key, own in gathered.items():
         own_rates = [rates[code] if code in _sampled_sides(key, gathered) else 0.0 for code in key]
         keys += [key] * len(own.text.shards)
         items += [(shard, own_rates, own.keep) for shard in own.text.shards]
-    samples: dict[str, Sample] = defaultdict(lambda: Sample([], Counter()))
-    work = Work("Sampling lines", lambda item: item[0].size)
+    samples: dict[str, VocabularySample] = defaultdict(lambda: VocabularySample([], Counter()))
+    work = MapStage("Sampling lines", lambda item: item[0].size)
     drawn = run(lambda item: sample_shard(cache, item[0], barred, item[1], item[2], kind), items, work)
     for key, sides in zip(keys, drawn, strict=True):
         for code, sample in zip(key, sides, strict=True):
@@ -90,7 +90,7 @@ def draw_samples(
 
 
 def learn_tokenizer(
-    samples: Mapping[str, Sample], settings: Vocab, codes: Sequence[Code] | None, given: Tokenizer | None
+    samples: Mapping[str, VocabularySample], settings: Vocab, codes: Sequence[Code] | None, given: Tokenizer | None
 ) -> Tokenizer:
     lines = [line for sample in samples.values() for line in sample.lines]
     characters, size = {code: sample.characters for code, sample in samples.items()}, settings.size or DEFAULT_SIZE

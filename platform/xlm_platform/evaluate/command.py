@@ -1,24 +1,20 @@
-"""`xlm evaluate` and `xlm adapt`: load models, and score them side by side."""
+"""`xlm evaluate`: load models, and score them side by side."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
 from xlm_platform.evaluate.aligned import load_aligned
-from xlm_platform.evaluate.during_training import Measures
 from xlm_platform.evaluate.lineage import training_texts
 from xlm_platform.evaluate.losses import text_losses
 from xlm_platform.evaluate.transfer import Results, probe, retrieval, usual_layer
 from xlm_platform.evaluate.unseen import unseen_texts
 from xlm_platform.models.find import find_model
-from xlm_platform.models.load import check_target, load_model, write_export
+from xlm_platform.models.load import load_model
 from xlm_platform.settings.finetuning import TaskData
 from xlm_platform.tasks.dataset import load_dataset
-from xlm_platform.train.planning.run import Run
-from xlm_platform.train.worker.initial_state import inherited
 
 
 @dataclass(frozen=True)
@@ -32,14 +28,6 @@ class Scored:
 class Evaluation(Scored):
     baselines: dict[str, Scored]
     left_out: dict[str, int]  # Under `loss`: the lines of each language's sample that are training text.
-
-
-@dataclass(frozen=True)
-class Adapted:
-    folder: str
-    vocab_size: tuple[int, int]  # Each of these before and after.
-    parameters: tuple[int, int]
-    measures: tuple[Measures, Measures]
 
 
 def evaluate(
@@ -86,15 +74,3 @@ def evaluate(
     return Evaluation(
         **vars(scored(models[0])), baselines={name: scored(name) for name in models[1:]}, left_out=left_out
     )
-
-
-def adapt(run: Run, folder: Path, overwrite: bool) -> Adapted:
-    assert run.weights is not None
-    check_target(folder, overwrite)
-    quick, before = run.quick_measures(), load_model(run.weights)
-    after = Pretrained(
-        inherited(run, run.weights)[0].to(before.model.device), run.corpus.vocabulary.tokenizer(run.cache)
-    )
-    old, new, measures = before.model.config, after.model.config, (quick(before), quick(after))
-    write_export(after.model.cpu(), after.tokenizer, None, folder)
-    return Adapted(str(folder), (old.vocab_size, new.vocab_size), (old.parameters, new.parameters), measures)

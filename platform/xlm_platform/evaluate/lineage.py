@@ -8,11 +8,11 @@ from xlm_platform.corpus.manifest import corpus_with_digest
 from xlm_platform.evaluate.unseen import TrainingText
 from xlm_platform.models.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.models.find import find_model
+from xlm_platform.models.run_record import RunRecord
 from xlm_platform.output.console import note
 from xlm_platform.storage.cache import Cache
 from xlm_platform.storage.layout import PRETRAINING
 from xlm_platform.storage.location import Location
-from xlm_platform.train.planning.run import RunRecord
 
 _DEEPEST = 5  # STORAGE/search/trials/trial/checkpoints/step
 

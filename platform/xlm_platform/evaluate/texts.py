@@ -18,7 +18,7 @@ SAMPLE_LINES = 2000
 
 
 @dataclass
-class Lines:
+class SampledLines:
     """The distinct lines of one language with the lowest hashes, and any others that were asked for, by hash."""
 
     lowest: dict[int, str] = field(default_factory=dict)
@@ -37,9 +37,9 @@ def sample_lines(
     language: str | None,
     most: int = SAMPLE_LINES,
     wanted: Collection[int] = (),
-) -> dict[str, Lines]:
+) -> dict[str, SampledLines]:
     """Draw `most` lines of each language, and also keep the lines whose hashes are `wanted`."""
-    by_language: dict[str, Lines] = defaultdict(Lines)
+    by_language: dict[str, SampledLines] = defaultdict(SampledLines)
     wanted_hashes = np.fromiter(wanted, np.uint64)
     for code, hashes, text in _cleaned_blocks(path, languages, language):
         lines = by_language[code]

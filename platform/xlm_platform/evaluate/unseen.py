@@ -12,7 +12,7 @@ from xlm_platform.corpus.text_shards import SIDES, read_shard
 from xlm_platform.evaluate.texts import SAMPLE_LINES, sample_lines
 from xlm_platform.languages.codes import chosen
 from xlm_platform.output.console import note, some_of
-from xlm_platform.runtime.parallel_map import Work, tracked
+from xlm_platform.runtime.parallel_map import MapStage, tracked
 from xlm_platform.storage.cache import Cache
 
 _SPARE = 4  # So many times the lines are drawn, since some will be left out.
@@ -74,7 +74,7 @@ def _stored_among(candidates: Collection[int], text: TrainingText, codes: Collec
             hashes = np.concatenate([table[column].to_numpy() for column in columns])
             yield hashes[wanted[wanted.searchsorted(hashes) % len(wanted)] == hashes].tolist()
 
-    found = tracked(search(), paths, Work("Looking for text that was trained on"))
+    found = tracked(search(), paths, MapStage("Looking for text that was trained on"))
     return {hashed for in_shard in found for hashed in in_shard}
 
 

@@ -14,19 +14,20 @@ from xlm_platform.finetune.records import (
     unfinished,
     usable,
 )
-from xlm_platform.finetune.results import Outcome, Started, Table, Trial, table_of, trials_of
+from xlm_platform.finetune.results import Outcome, Started, Table, TaskTrial, table_of, trials_of
 from xlm_platform.job_session import at_work, tracker_beside_ray
-from xlm_platform.models.find import BEST, Best
+from xlm_platform.models.find import BEST, BestTrial
 from xlm_platform.models.holds import holding
 from xlm_platform.output.console import note
 from xlm_platform.runtime.session import Runtime
+from xlm_platform.scores.validation import mean_of
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.resume_rules import refuse_changes
 from xlm_platform.storage.layout import FINETUNING
 from xlm_platform.storage.lease import Lease
 from xlm_platform.tasks.dataset import Dataset, load_dataset
 from xlm_platform.tracking.tracker import Tracker, job_parameters
-from xlm_platform.train.events import Notice, Progress, Validated, mean_of
+from xlm_platform.train.events import Notice, Progress, Validated
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
 
 
 def _launch(
-    job: FinetuneJob, dataset: Dataset, pending: Callable[[], list[Trial]], runtime: Runtime, lease: Lease
+    job: FinetuneJob, dataset: Dataset, pending: Callable[[], list[TaskTrial]], runtime: Runtime, lease: Lease
 ) -> Generator[Any, None, None]:
     runtime.start()
     from xlm_platform.launch.restarts import Remaining, on_ray  # Ray reads its settings when it is imported.
@@ -76,7 +77,7 @@ def _launch(
 def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], tracker: Tracker) -> Finetuned:
     folder, metric = job.folder, dataset.metric
     by_model = {one.trial.model: [own for own in outcomes if own.trial.model == one.trial.model] for one in outcomes}
-    (folder / BEST).write_record(Best(max(by_model[job.model.origin], key=lambda outcome: outcome.dev).trial.name))
+    (folder / BEST).write_record(BestTrial(max(by_model[job.model.origin], key=lambda outcome: outcome.dev).trial.name))
     tables = {model: table_of(own, dataset) for model, own in by_model.items()}
     table = tables.pop(job.model.origin)
     split = job.task.score_on
@@ -91,7 +92,7 @@ def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], track
     return result
 
 
-def _work(job: FinetuneJob, dataset: Dataset, trials: list[Trial], lease: Lease, *rank: Any) -> Iterator[Any]:
+def _work(job: FinetuneJob, dataset: Dataset, trials: list[TaskTrial], lease: Lease, *rank: Any) -> Iterator[Any]:
     from xlm_platform.finetune.worker import Rank, work  # The driver needs no torch.
 
     return work(job, dataset, trials, Rank(*rank), lease)

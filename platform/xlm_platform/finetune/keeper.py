@@ -13,16 +13,16 @@ from xlm_platform.finetune.records import OUTCOME, unfinished
 from xlm_platform.finetune.results import Outcome
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoint, Checkpoints, Record
 from xlm_platform.models.tensors import on_the_host, tensor_files, whole_tensors
+from xlm_platform.scores.validation import Scores, mean_of
 from xlm_platform.storage.lease import Lease
-from xlm_platform.storage.location import Damaged, Location, patiently
-from xlm_platform.train.events import Scores, mean_of
+from xlm_platform.storage.location import Damaged, Location, with_retries
 
 _BEST_WEIGHTS, _BEST = "best", "validation.json"
 Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Best:
+class BestOnDev:
     step: int
     scores: Scores  # The task's metric stands in the place of accuracy.
 
@@ -36,13 +36,13 @@ class Keeper:
 
     def __init__(self, step: Step, trial: Location, digest: str, writes: bool, lease: Lease | None) -> None:
         self.step, self.trial, self.digest, self.writes, self.lease = step, trial, digest, writes, lease
-        self.best: Best | None = None
+        self.best: BestOnDev | None = None
         self.best_weights: dict[str, Tensor] = {}
         self.passed_over = ""  # Why `resume` did not use what was saved.
 
     def see(self, step: int, scores: Scores) -> None:
-        if self.best is None or Best(step, scores).dev > self.best.dev:
-            self.best, self.best_weights = Best(step, scores), on_the_host(self.step.model.state_dict())
+        if self.best is None or BestOnDev(step, scores).dev > self.best.dev:
+            self.best, self.best_weights = BestOnDev(step, scores), on_the_host(self.step.model.state_dict())
 
     def save(self, done: int, rate: float) -> None:
         groups = {
@@ -51,7 +51,7 @@ class Keeper:
             _BEST_WEIGHTS: self.best_weights,
         }
         record = self._record(done, rate)
-        self._write(unfinished(self.trial), record, {_BEST: TypeAdapter(Best | None).dump_json(self.best)}, groups)
+        self._write(unfinished(self.trial), record, {_BEST: TypeAdapter(BestOnDev | None).dump_json(self.best)}, groups)
 
     def resume(self) -> int:
         """Loads what was saved, if anything, and gives its step."""
@@ -69,7 +69,7 @@ class Keeper:
             return 0
         self.step.model.load_state_dict(renamed(weights, names))
         self.step.load_state_dict(renamed(whole_tensors(saved, OPTIMIZER), names))
-        self.best = TypeAdapter(Best | None).validate_json(saved.read(_BEST))
+        self.best = TypeAdapter(BestOnDev | None).validate_json(saved.read(_BEST))
         self.best_weights = renamed(whole_tensors(saved, _BEST_WEIGHTS), names)
         return saved.record.step
 
@@ -83,16 +83,16 @@ class Keeper:
             return None
         if not stored or stored.record.corpus_digest != self.digest:
             return None
-        self.best = Best(stored.record.step, stored.record.valid)
+        self.best = BestOnDev(stored.record.step, stored.record.valid)
         self.best_weights = narrowed(whole_tensors(stored, MODEL))
         return stored.record
 
-    def go_back_to_best(self) -> Best:
+    def go_back_to_best(self) -> BestOnDev:
         assert self.best is not None
         self.step.model.load_state_dict(self.best_weights)
         return self.best
 
-    def store_model(self, best: Best, files: dict[str, bytes], rate: float) -> None:
+    def store_model(self, best: BestOnDev, files: dict[str, bytes], rate: float) -> None:
         """`files` are all that the model needs beside its weights and the record."""
         record = replace(self._record(best.step, rate), valid=best.scores, valid_loss=-best.dev)
         self._write(Checkpoints.of(self.trial), record, files, {MODEL: self.step.model.state_dict()})
@@ -119,4 +119,4 @@ class Keeper:
             change()
 
         if self.writes:
-            patiently(attempt)
+            with_retries(attempt)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xlm_models.config import Task
-from xlm_platform.finetune.results import Outcome, Trial
+from xlm_platform.finetune.results import Outcome, TaskTrial
 from xlm_platform.models.checkpoint import Checkpoints
 from xlm_platform.scores.version import check_scoring_version
 from xlm_platform.settings.finetuning import FinetuneJob
@@ -38,7 +38,7 @@ def outcomes_in(run: Location) -> dict[str, Outcome]:
     return {own.base_name: found for own in run.children() if (found := (own / OUTCOME).read_record(Outcome))}
 
 
-def usable(stored: dict[str, Outcome], trials: Sequence[Trial]) -> dict[str, Outcome]:
+def usable(stored: dict[str, Outcome], trials: Sequence[TaskTrial]) -> dict[str, Outcome]:
     """Return the stored outcomes of these trials, which need not run again."""
     return {
         trial.name: replace(outcome, trial=trial)  # The same weights may have gone by another name.
@@ -47,7 +47,7 @@ def usable(stored: dict[str, Outcome], trials: Sequence[Trial]) -> dict[str, Out
     }
 
 
-def pending_trials(run: Location, trials: Sequence[Trial], task: Task) -> list[Trial]:
+def pending_trials(run: Location, trials: Sequence[TaskTrial], task: Task) -> list[TaskTrial]:
     """Return the trials that have yet to run. Raise if their scores would not compare with the stored ones."""
     done = usable(outcomes_in(run), trials)
     pending = [trial for trial in trials if trial.name not in done]

@@ -14,7 +14,7 @@ from xlm_platform.tasks.dataset import Dataset
 
 
 @dataclass(frozen=True)
-class Trial:
+class TaskTrial:
     """One model, trained once."""
 
     name: str  # Its folder in the run.
@@ -28,13 +28,13 @@ class Trial:
 
 @dataclass(frozen=True)
 class Started:
-    trial: Trial
+    trial: TaskTrial
     steps: int
 
 
 @dataclass(frozen=True)
 class Outcome:
-    trial: Trial
+    trial: TaskTrial
     step: int  # The best on dev.
     dev: float
     languages: dict[str, dict[str, float]]
@@ -56,7 +56,7 @@ class Table:
     warnings: list[str]
 
 
-def trials_of(job: FinetuneJob, dataset: Dataset) -> list[Trial]:
+def trials_of(job: FinetuneJob, dataset: Dataset) -> list[TaskTrial]:
     groups = [("", list(dataset.train), list(dataset.test))]
     if job.task.protocol == "translate-train":
         groups = [
@@ -65,7 +65,7 @@ def trials_of(job: FinetuneJob, dataset: Dataset) -> list[Trial]:
         ]
     pins = {model: pinned(model) for model in [job.model.origin, *(job.model.baselines or ())]}
     return [
-        Trial(f"{f'baseline{number}-' if number else ''}seed{seed}{suffix}", model, *pins[model], seed, train, test)
+        TaskTrial(f"{f'baseline{number}-' if number else ''}seed{seed}{suffix}", model, *pins[model], seed, train, test)
         for number, model in enumerate(pins)
         for seed in range(job.train.seed, job.train.seed + job.train.seeds)
         for suffix, train, test in groups

@@ -14,7 +14,7 @@ from xlm_platform.finetune.batches import Row
 _TABLE = "encoder.embeddings.tokens"
 
 
-class UsedRows:
+class UsedEmbeddings:
     """Leaves only the embedding rows of the training set in the model. With no decay, the others would never move."""
 
     def __init__(self, model: TaskModel, rows: Sequence[Row], pad: int) -> None:

@@ -17,10 +17,11 @@ from xlm_platform.finetune.batches import Row, batch_of, shuffled, task_rows
 from xlm_platform.finetune.keeper import Keeper
 from xlm_platform.finetune.predict import predict
 from xlm_platform.finetune.records import fixed_settings
-from xlm_platform.finetune.results import Outcome, Started, Trial
-from xlm_platform.finetune.used_embeddings import UsedRows
+from xlm_platform.finetune.results import Outcome, Started, TaskTrial
+from xlm_platform.finetune.used_embeddings import UsedEmbeddings
 from xlm_platform.models.load import load_model
 from xlm_platform.models.transformers_model import ForeignModel, ForeignTaskModel
+from xlm_platform.scores.validation import Score, Scores
 from xlm_platform.scores.version import SCORING_VERSION
 from xlm_platform.settings.finetuning import FinetuneJob, TaskTrain
 from xlm_platform.storage.cache import key_of
@@ -29,13 +30,13 @@ from xlm_platform.stream.plan import lanes_of
 from xlm_platform.stream.schedule import Schedule
 from xlm_platform.tasks.dataset import Dataset, Split
 from xlm_platform.tasks.metrics import Labels, measure, only_answer, sample_of_predictions
-from xlm_platform.train.events import Event, Notice, Score, Scores, Validated
-from xlm_platform.train.planning.early_stopping import Watch
+from xlm_platform.train.events import Event, Notice, Validated
+from xlm_platform.train.planning.early_stopping import EarlyStopping
 from xlm_platform.train.worker.loop import Intervals, train_loop
 
 
 @dataclass(frozen=True)
-class Course:
+class TaskPlan:
     """A linear warm-up over a tenth of the steps, and a linear decay."""
 
     seed: int
@@ -44,7 +45,7 @@ class Course:
     schedule: Schedule
 
     @classmethod
-    def of(cls, settings: TaskTrain, seed: int, epoch: int, width: int) -> "Course":
+    def of(cls, settings: TaskTrain, seed: int, epoch: int, width: int) -> "TaskPlan":
         end = settings.steps or math.ceil(settings.epochs * epoch)
         peak = settings.lr or min(5e-4, 2e-5 * (768 / width) ** 1.5)
         return cls(seed, end, settings.batch_size, Schedule([-1, math.ceil(end / 10) - 1, end], [0, peak, 0]))
@@ -65,7 +66,7 @@ class Rank:
 
 
 def work(
-    job: FinetuneJob, dataset: Dataset, trials: Sequence[Trial], here: Rank, lease: Lease | None = None
+    job: FinetuneJob, dataset: Dataset, trials: Sequence[TaskTrial], here: Rank, lease: Lease | None = None
 ) -> Iterator[Event | Started | Outcome]:
     """Rank 0 stores each outcome."""
     settings = fixed_settings(job, dataset)
@@ -83,7 +84,7 @@ class _Tuning:
     """One trial."""
 
     def __init__(
-        self, job: FinetuneJob, dataset: Dataset, trial: Trial, here: Rank, digest: str, lease: Lease | None
+        self, job: FinetuneJob, dataset: Dataset, trial: TaskTrial, here: Rank, digest: str, lease: Lease | None
     ) -> None:
         self.job, self.dataset, self.trial, self.here = job, dataset, trial, here
         self.model, self.tokenizer = _new_model(job, dataset, trial, here.device)
@@ -91,8 +92,8 @@ class _Tuning:
         self.rows = [row for own in self._rows(dataset.train, trial.train).values() for row in own]
         self.dev = self._rows(dataset.dev, trial.train)
         self.epoch = math.ceil(len(self.rows) / job.train.batch_size)
-        self.course = Course.of(job.train, trial.seed, self.epoch, self.model.config.width)
-        self.used = UsedRows(self.model, self.rows, self.tokenizer.ids.pad)
+        self.course = TaskPlan.of(job.train, trial.seed, self.epoch, self.model.config.width)
+        self.used = UsedEmbeddings(self.model, self.rows, self.tokenizer.ids.pad)
         self.step = _make_step(self.model, job.train, here.ranks, self.seq_len)
         self.keeper = Keeper(self.step, job.folder / trial.name, digest, here.rank == 0, lease)
         untested = self.keeper.resume_untested(self.used.narrowed)
@@ -117,7 +118,7 @@ class _Tuning:
         rows = itertools.islice(shuffled(self.rows, settings.batch_size, trial.seed), start, course.end)
         batches = (batch_of(own[lanes], self.tokenizer.ids.pad, self.used.new_ids).map(as_tensor) for own in rows)
         every = Intervals(settings.log_every, settings.valid_every or self.epoch, settings.checkpoint_every)
-        never_better = Watch(best=-math.inf)  # The keeper holds the best weights, so they need no checkpoint.
+        never_better = EarlyStopping(best=-math.inf)  # The keeper holds the best weights, so they need no checkpoint.
         hooks = self._validate, self._save, never_better
         for event in train_loop(self.step, batches, course, every, *hooks, start, here.rank, here.interrupted):
             if isinstance(event, Validated):
@@ -177,7 +178,9 @@ def _make_step(model: TaskModel, settings: TaskTrain, ranks: int, seq_len: int) 
     return Step(model, optimizer, execution, -(-settings.batch_size // ranks), seq_len)
 
 
-def _new_model(job: FinetuneJob, dataset: Dataset, trial: Trial, device: torch.device) -> tuple[TaskModel, Tokenizer]:
+def _new_model(
+    job: FinetuneJob, dataset: Dataset, trial: TaskTrial, device: torch.device
+) -> tuple[TaskModel, Tokenizer]:
     loaded = load_model(trial.weights, device)
     if loaded.model.config.causal:
         raise UserError(f"{trial.model} was trained with CLM alone, so its first token sees nothing. Use one with MLM.")

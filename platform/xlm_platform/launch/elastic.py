@@ -49,7 +49,7 @@ def _wait(needed: PlacementGroup, workers: Workers, least: int, patient: bool) -
             )
 
 
-class Lookout(ExitStack):
+class ClusterWatcher(ExitStack):
     """Watches for a node that leaves, and for room for the workers that a run lacks."""
 
     def __init__(self, workers: Workers, most: int) -> None:

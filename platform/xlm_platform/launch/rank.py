@@ -17,7 +17,7 @@ from torch import distributed
 from xlm_models.errors import UserError
 from xlm_platform.launch.failures import lasting_failure
 from xlm_platform.launch.resources import Workers
-from xlm_platform.launch.supervisor import Placed, Work
+from xlm_platform.launch.wire import Placed, Work
 
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)  # The other ranks wait while rank 0 takes measures.
 

@@ -9,7 +9,7 @@ from ray.train.backend import Backend
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from xlm_platform.launch.resources import Workers
-from xlm_platform.launch.supervisor import Work
+from xlm_platform.launch.wire import Work
 
 _WORKER_VARIABLES = {
     # Ray Train runs the loop on a thread, where glibc's extra arenas would give large tensors back to the system.

@@ -3,41 +3,28 @@
 Ray Train could restart and resize a run itself, but it would not save first, nor give up on a mistake in the settings.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, Literal, NamedTuple
 
 import psutil
 
 from xlm_models.errors import UserError
-from xlm_platform.evaluate.during_training import QuickMeasures
-from xlm_platform.launch.elastic import Lookout, placeable
+from xlm_platform.launch.elastic import ClusterWatcher, placeable
 from xlm_platform.launch.failures import GaveUp, WorkersLost
 from xlm_platform.launch.resources import Workers, choose_workers
-from xlm_platform.launch.supervisor import Work, supervised
-from xlm_platform.models.checkpoint import Checkpoint
+from xlm_platform.launch.supervisor import supervised
+from xlm_platform.launch.wire import Work
 from xlm_platform.output.console import note
 from xlm_platform.runtime.nodes import live_nodes
 from xlm_platform.runtime.session import Runtime
 from xlm_platform.runtime.signals import StopRequest
 from xlm_platform.settings.base import Cluster
-from xlm_platform.storage.location import patiently
-from xlm_platform.train.events import Event
-from xlm_platform.train.planning.run import Run
+from xlm_platform.storage.location import with_retries
 
 
 class Remaining(NamedTuple):
     saved: object  # It changes whenever more is saved.
     work: Work
-
-
-def pretraining(run: Run, resume: Checkpoint | None, quick: QuickMeasures | None) -> Work:
-    def work(device: Any, rank: int, ranks: int, interrupted: Callable[[], bool]) -> Iterator[Event]:
-        from xlm_platform.stream.datasource import ray_batches  # Here, so that the driver never waits for them.
-        from xlm_platform.train.worker import main
-
-        return main.work(run, resume, device, rank, ranks, ray_batches, quick, interrupted)
-
-    return work
 
 
 def on_ray(
@@ -51,7 +38,7 @@ def on_ray(
 
     `rows` are those of the smallest batch, and `memory` is what each of so many workers needs.
     """
-    most, left = _most_workers(cluster, rows, runtime, memory), patiently(remaining)
+    most, left = _most_workers(cluster, rows, runtime, memory), with_retries(remaining)
     first, failures = True, 0
     while left:
         workers = most if runtime.embedded else _find_room(most, cluster, runtime, first)
@@ -59,7 +46,7 @@ def on_ray(
         if outcome == "done":
             return
         lost = outcome if isinstance(outcome, WorkersLost) else None
-        before, left = left.saved, patiently(remaining)
+        before, left = left.saved, with_retries(remaining)
         failures = (failures if left and left.saved == before else 0) + (lost is not None)
         if left and failures > cluster.restarts:
             raise GaveUp(
@@ -74,7 +61,7 @@ def on_ray(
 def _attempt(
     work: Work, workers: Workers, most: int, runtime: Runtime
 ) -> Generator[Any, None, Literal["done", "moving"] | WorkersLost]:
-    with StopRequest() as stop, Lookout(workers, most) as lookout:
+    with StopRequest() as stop, ClusterWatcher(workers, most) as lookout:
 
         def should_end(nodes: set[str]) -> bool:
             if not nodes:  # There is nothing to save yet.

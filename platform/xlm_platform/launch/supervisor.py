@@ -3,9 +3,8 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -14,17 +13,11 @@ import ray
 from xlm_models.errors import UserError
 from xlm_platform.launch.failures import WorkerBug, WorkersLost
 from xlm_platform.launch.resources import Workers
+from xlm_platform.launch.wire import Placed, Work
 from xlm_platform.runtime.processes import is_alive
 from xlm_platform.runtime.session import Runtime
 
 _SECONDS_TO_END = 60
-# From a device, a rank, their number and a function that says when to save and end, to events.
-Work = Callable[[Any, int, int, Callable[[], bool]], Iterator[Any]]
-
-
-@dataclass(frozen=True)
-class Placed:
-    node: str
 
 
 def supervised(

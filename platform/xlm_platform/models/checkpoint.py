@@ -16,10 +16,9 @@ import xxhash
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer, load_tokenizer
+from xlm_platform.scores.validation import Scores, is_clearly_worse
 from xlm_platform.storage.location import Damaged, Location
 from xlm_platform.stream.plan import Plan
-from xlm_platform.train.events import Scores
-from xlm_platform.train.planning.early_stopping import Watch
 
 RECORD = "checkpoint.json"
 _BEING_WRITTEN = "being-written"  # This file tells a save that was cut short from a checkpoint that lost its record.
@@ -139,7 +138,7 @@ class Checkpoints:
         if choice.rule != "auto":
             return choice.rule == "best"
         latest = self._validated(last.record.step)[-1]
-        return Watch(names=choice.watch).is_clearly_worse(latest.record.valid, best.record.valid)
+        return is_clearly_worse(latest.record.valid, best.record.valid, choice.watch)
 
     def folder(self, step: int) -> Location:
         return self.root / f"step-{step:09d}"

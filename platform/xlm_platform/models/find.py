@@ -41,7 +41,7 @@ class Exported:
 
 
 @dataclass(frozen=True)
-class Best:
+class BestTrial:
     """In a fine-tuning run: the trial that was best on dev."""
 
     trial: str
@@ -71,7 +71,7 @@ def is_foreign(checkpoint: Checkpoint) -> bool:
 
 def _best_trial(run: Location) -> Location | None:
     """Return the trial of a fine-tuning that is best on dev: if the run has not ended, of those stored so far."""
-    if best := (run / BEST).read_record(Best):
+    if best := (run / BEST).read_record(BestTrial):
         return run / best.trial
     if not (run / FINETUNING).exists():
         return None

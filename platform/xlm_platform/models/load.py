@@ -1,26 +1,19 @@
-"""Load a trained model from a run, a checkpoint, an exported folder or the hub, and export it."""
+"""Load a trained model from a run, a checkpoint, an exported folder or the hub."""
 
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 
-from xlm_models.errors import UserError
 from xlm_models.huggingface.files import Unsupported
-from xlm_models.huggingface.folder import load_model_from, save_folder
-from xlm_models.huggingface.replace import WORK_PREFIX, replacing_model
+from xlm_models.huggingface.folder import load_model_from
 from xlm_models.inference import Pretrained
 from xlm_models.model import Model
 from xlm_models.tokenizers import Tokenizer
-from xlm_platform.languages.codes import matching
-from xlm_platform.models.card import CARD, History, history_in, history_of, is_our_card, model_card
-from xlm_platform.models.checkpoint import RECORD, Checkpoint
+from xlm_platform.models.checkpoint import Checkpoint
 from xlm_platform.models.find import Exported, find_model, is_foreign
 from xlm_platform.models.tensors import read_model
-from xlm_platform.models.transformers_files import load_foreign, read_foreign, save_foreign
-from xlm_platform.models.transformers_model import ForeignModel, ForeignTaskModel
+from xlm_platform.models.transformers_files import load_foreign, read_foreign
 from xlm_platform.network.uris import without_secrets
-from xlm_platform.output.console import note
 from xlm_platform.storage.location import Location
 
 
@@ -31,61 +24,11 @@ def read_weights(found: Checkpoint | Exported) -> Model:
 
 def load_model(name: str | Path | Location, device: torch.device | None = None) -> Pretrained:
     """Load one of our layouts with our own code, and any other encoder through transformers."""
-    model, tokenizer = _read(find_model(name))
+    model, tokenizer = read_model_and_tokenizer(find_model(name))
     return Pretrained(model.to(device or _best_device()), tokenizer, without_secrets(str(name)))
 
 
-def export_model(name: str | Path | Location, folder: Path, overwrite: bool = False, lang: str | None = None) -> None:
-    check_target(folder, overwrite)
-    found = find_model(name)
-    model, tokenizer = _read(found)
-    if isinstance(found, Checkpoint):
-        write_export(model, tokenizer, history_of(found.record), folder, lang)
-        return
-    if isinstance(model, ForeignModel) and not model.config.task:
-        raise UserError(f"{name} is in transformers' format already, and not in one of our layouts. Use it as it is.")
-    if model.config.headless and folder.resolve() == found.folder.resolve():
-        raise UserError(f"{name} would lose its pooling, which an export does not have. Choose another folder.")
-    write_export(model, tokenizer, history_in(found.folder / CARD), folder, lang)
-
-
-def check_target(folder: Path, overwrite: bool) -> None:
-    if not folder.exists():
-        return
-    if (folder / RECORD).exists():
-        raise UserError(f"{folder} is a checkpoint, which an export would damage. Choose another folder.")
-    # What an export left when it was killed does not count.
-    is_usable = folder.is_dir() and (overwrite or all(file.name.startswith(WORK_PREFIX) for file in folder.iterdir()))
-    if not is_usable:
-        raise UserError(
-            f"{folder} is not an empty folder. Choose another, or replace the model in it with --overwrite."
-        )
-
-
-def write_export(
-    model: Model, tokenizer: Tokenizer, history: History | None, folder: Path, lang: str | None = None
-) -> None:
-    """Write the model and its card in place of any model in the folder. A README.md of the user's own stays."""
-    languages = model.config.languages
-    lang = (lang or matching("en", languages) or languages[0]) if languages else None
-    card = folder / CARD
-    replaces_card = is_our_card(card)
-    keeps_readme = not replaces_card and (card.exists() or card.is_symlink())
-    try:
-        with replacing_model(folder, [card] if replaces_card else []) as new:
-            if isinstance(model, ForeignTaskModel):
-                save_foreign(model, new)
-            else:
-                save_folder(model, tokenizer, new, lang)
-            if not keeps_readme:
-                (new / CARD).write_text(model_card(model, tokenizer, history, lang), encoding="utf-8")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}.") from None
-    if keeps_readme:
-        note(f"{card} is kept, and may describe another model. To get this model's card, delete it and export again.")
-
-
-def _read(found: Checkpoint | Exported) -> tuple[Model, Tokenizer]:
+def read_model_and_tokenizer(found: Checkpoint | Exported) -> tuple[Model, Tokenizer]:
     if isinstance(found, Checkpoint):
         if is_foreign(found):
             fine_tuned = read_foreign(found)

@@ -20,7 +20,7 @@ _MOST_POLLED = 64
 
 
 @dataclass(frozen=True)
-class Work:
+class MapStage:
     description: str
     size: Callable[[Any], int] | None = None  # An item's bytes.
     done: Callable[[Any], int] | None = None  # How many of them an unfinished item has behind it.
@@ -30,7 +30,9 @@ class Work:
 class Map(Protocol):
     """Runs a function on each item and gives the results in order, as `Runtime.map` does on Ray Data."""
 
-    def __call__(self, function: Callable[[Item], Result], items: Sequence[Item], work: Work) -> Iterator[Result]: ...
+    def __call__(
+        self, function: Callable[[Item], Result], items: Sequence[Item], work: MapStage
+    ) -> Iterator[Result]: ...
 
 
 def fill(
@@ -38,7 +40,7 @@ def fill(
     item_of: Callable[[Key], Item],
     make: Callable[[Item], Result],
     run: Map,
-    work: Work,
+    work: MapStage,
 ) -> dict[Key, Result]:
     """`known`, with what is None made."""
     missing = [key for key, result in known.items() if result is None]
@@ -46,7 +48,7 @@ def fill(
     return {key: made[key] if result is None else result for key, result in known.items()}
 
 
-def tracked(results: Iterable[Result], items: Sequence[Any], work: Work) -> Iterator[Result]:
+def tracked(results: Iterable[Result], items: Sequence[Any], work: MapStage) -> Iterator[Result]:
     """Passes the results on, and meanwhile shows bytes and time left: live on a terminal, and else now and then."""
     sizes = [work.size(item) if work.size else 1 for item in items]
     start, finished, stop = time.monotonic(), 0, threading.Event()

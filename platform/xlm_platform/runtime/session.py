@@ -19,7 +19,7 @@ from xlm_platform.network.proxies import bypass_proxy_on_loopback
 from xlm_platform.network.uris import without_secrets
 from xlm_platform.output.console import keeping_the_terminal, note
 from xlm_platform.runtime.embedded import environment, ray_constant, scratch_folder, start_embedded
-from xlm_platform.runtime.parallel_map import Work, tracked
+from xlm_platform.runtime.parallel_map import MapStage, tracked
 from xlm_platform.storage.layout import LOGS
 from xlm_platform.storage.location import Location
 
@@ -132,7 +132,7 @@ class Runtime:
                 f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."
             ) from None
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item], work: Work) -> Iterator[Result]:
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item], work: MapStage) -> Iterator[Result]:
         """`function` of each item, in order, as Ray Data tasks. Ray is not started for less than its start takes."""
         if not items:
             return

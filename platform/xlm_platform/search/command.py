@@ -15,7 +15,7 @@ from xlm_platform.search.proposals import Proposals, known_points
 from xlm_platform.search.ranking import Ranked, ranked, verdict
 from xlm_platform.search.records import SCORED_LANGUAGES, Scoring, SearchRecord, Trial, Trials
 from xlm_platform.search.report import PAGE, WINNER, report_files
-from xlm_platform.search.shared import Setting, settle
+from xlm_platform.search.shared import Shared, settle
 from xlm_platform.search.space import Point, Space, settings_at
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.resume_rules import fixed_settings, refuse_changes
@@ -102,7 +102,7 @@ def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], pare
     return Searched(ended, points, points[0], verdict(ended, scoring), scoring, page, winner, parent.run_id)
 
 
-def _settings(job: Job, setting: Setting) -> dict[str, Any]:
+def _settings(job: Job, setting: Shared) -> dict[str, Any]:
     spans = {code: [vars(span) for span in own] for code, own in setting.quick.spans.items()}
     scored = {name: getattr(setting.scoring, name) for name in ("name", "languages", "high", "low")}
     task = setting.task and task_settings(setting.task, load_dataset(setting.task.task))
@@ -123,7 +123,7 @@ def _write(files: dict[str, bytes], folder: Path) -> None:
 
 
 def _run(
-    setting: Setting, trials: Trials, first: Trial | None, proposals: Proposals, parent: Tracker, runtime: Runtime
+    setting: Shared, trials: Trials, first: Trial | None, proposals: Proposals, parent: Tracker, runtime: Runtime
 ) -> list[Trial]:
     children: dict[str, Tracker] = {}
     died: dict[str, Trial] = {}  # These are not stored, so the next launch tries them again.

@@ -14,7 +14,7 @@ from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage.cache import Cache, key_of
 from xlm_platform.storage.layout import CORPORA
 from xlm_platform.storage.location import Location, StorageFault
-from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.inputs import RunInputs
 
 _HOLDING_OUT = ("data.text", "data.valid", "data.aliases", "data.held_out")
 
@@ -76,7 +76,7 @@ class _Preparer:
 
     def _prepare(self, job: Job, point: Point, quiet: bool) -> Corpus:
         digest = self.digests.get(key_of(point))
-        setup = Setup.of(job_at(job, point), anew=True, quiet=quiet, has_tokens=digest is not None)
+        setup = RunInputs.of(job_at(job, point), anew=True, quiet=quiet, has_tokens=digest is not None)
         corpus = setup.pinned_corpus(self.pin(point, self.prefix), digest, self.run, self.thorough)
         wanted = settings_at(point).get("data.max_languages") or 0
         if wanted > len(corpus.languages) + len(corpus.left_out):

@@ -13,7 +13,6 @@ from ray import tune
 
 from xlm_models.errors import UserError
 from xlm_platform.launch.resources import Room, room_for_trials
-from xlm_platform.launch.restarts import pretraining
 from xlm_platform.launch.supervisor import supervised
 from xlm_platform.runtime.embedded import environment
 from xlm_platform.runtime.nodes import live_nodes
@@ -21,11 +20,12 @@ from xlm_platform.runtime.session import Runtime
 from xlm_platform.runtime.signals import StopRequest
 from xlm_platform.search.proposals import Proposals
 from xlm_platform.search.records import Paused, Trial, Trials
-from xlm_platform.search.shared import Setting
+from xlm_platform.search.shared import Shared
 from xlm_platform.search.space import Point, job_at
 from xlm_platform.search.stop_flag import PassOn, Raised
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage.location import Location
+from xlm_platform.train.on_ray import pretraining
 
 _VARIABLES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -86,7 +86,7 @@ class _Searcher(tune.search.Searcher):
 
 
 def run_trials(
-    setting: Setting, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
+    setting: Shared, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
 ) -> None:
     job, nodes = setting.job, live_nodes().values()
     worker_counts = [_workers_at(job, point) for point in proposals.space.single_changes()]
@@ -124,7 +124,7 @@ def _workers_at(job: Job, point: Point) -> int:
     return 1
 
 
-def _trainable(config: dict[str, Any], setting: Setting, trials: Trials, room: Room, flag: Location) -> None:
+def _trainable(config: dict[str, Any], setting: Shared, trials: Trials, room: Room, flag: Location) -> None:
     import torch
 
     from xlm_platform.finetune.worker import Rank

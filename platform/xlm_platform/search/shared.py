@@ -30,7 +30,7 @@ LEAST_TO_RANK_ON = 50  # Words, sentences, examples or masked tokens of one lang
 
 
 @dataclass(frozen=True)
-class Setting:
+class Shared:
     job: Job
     axes: list[str]  # Those that the prepared data depends on.
     corpora: dict[str, Corpus | str]  # Or why there is none.
@@ -58,7 +58,7 @@ def settle(
     known: list[Point] | None = None,
     earlier: SearchRecord | None = None,
     thorough: bool = False,
-) -> Setting:
+) -> Shared:
     """A search that has trials goes on with the data and the languages of its `earlier` record."""
     if job.search.score == "loss":
         _refuse_mixed_objectives(job, space)
@@ -88,7 +88,7 @@ def settle(
     quick = replace(quick, spans={code: spans for code, spans in quick.spans.items() if code in counted})
     budget = None if job.search.equal == "time" or "train.steps" in space.keys else _budget(job, points, corpora)
     modernbert_layers = earlier.modernbert_layers if earlier else True
-    return Setting(job, list(points[0]), corpora, scoring, quick, task, budget, modernbert_layers)
+    return Shared(job, list(points[0]), corpora, scoring, quick, task, budget, modernbert_layers)
 
 
 def _refuse_mixed_objectives(job: Job, space: Space) -> None:

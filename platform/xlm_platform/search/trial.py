@@ -20,15 +20,16 @@ from xlm_platform.models.checkpoint import Checkpoint
 from xlm_platform.models.holds import holding
 from xlm_platform.models.load import load_model
 from xlm_platform.scores.sampling import Sample, mean_sample
+from xlm_platform.scores.validation import main_scores
 from xlm_platform.search.records import EIGHTHS, RUNGS, Paused, Trial, Trials, falls_behind
-from xlm_platform.search.shared import Setting, cost, planned
+from xlm_platform.search.shared import Shared, cost, planned
 from xlm_platform.search.space import job_at
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load, load_job
 from xlm_platform.storage.cache import DamagedData
 from xlm_platform.storage.location import StorageFault
 from xlm_platform.tasks.dataset import load_dataset
-from xlm_platform.train.events import Event, Measured, Progress, Sampled, Saved, Validated, main_scores
+from xlm_platform.train.events import Event, Measured, Progress, Sampled, Saved, Validated
 from xlm_platform.train.planning.estimate import estimate
 from xlm_platform.train.planning.run import Run
 from xlm_platform.train.worker.measurer import measured
@@ -38,7 +39,7 @@ Train = Callable[[Run, Checkpoint | None, QuickMeasures | None], Generator[Event
 Report = Callable[[int, dict[str, float]], None]
 
 
-def run_trial(setting: Setting, trials: Trials, trial: Trial, train: Train, report: Report, here: Rank) -> Trial:
+def run_trial(setting: Shared, trials: Trials, trial: Trial, train: Train, report: Report, here: Rank) -> Trial:
     attempt = _Attempt(setting, trials, trials.get(trial), report)
     try:
         return attempt.run(train, here)
@@ -56,7 +57,7 @@ def run_trial(setting: Setting, trials: Trials, trial: Trial, train: Train, repo
 class _Attempt:
     """Takes a trial from where its record and its checkpoints have it."""
 
-    def __init__(self, setting: Setting, trials: Trials, trial: Trial, report: Report) -> None:
+    def __init__(self, setting: Shared, trials: Trials, trial: Trial, report: Report) -> None:
         self.setting, self.trials, self.trial, self.report = setting, trials, trial, report
         self.start, self.flops_a_step = time.monotonic() - trial.seconds, 0.0
 
@@ -136,7 +137,7 @@ def _scored_again(last: Checkpoint, quick: QuickMeasures, here: Rank) -> Generat
         yield from measured(quick, load_model(last.folder, here.device), last.record.step)
 
 
-def _run(setting: Setting, trial: Trial, steps: int | None = None, folder: str = "", **train: int) -> Run:
+def _run(setting: Shared, trial: Trial, steps: int | None = None, folder: str = "", **train: int) -> Run:
     """Its folder lies in the search's. It is validated only where it is scored, and never stops early by itself."""
     search, job = setting.job.search, job_at(setting.job, trial.params)
     steps = steps or job.train.steps
@@ -156,7 +157,7 @@ def _with_format_1_layers(config: EncoderConfig, has_local_layers: bool) -> Enco
     return replace(config, local_layers=local_layers if has_local_layers else (), rope_theta=10_000.0)
 
 
-def _steps(setting: Setting, trial: Trial, train: Train) -> int:
+def _steps(setting: Shared, trial: Trial, train: Train) -> int:
     run, search = _run(setting, trial), setting.job.search
     budget = (
         search.trial_seconds * _tokens_per_second(setting, trial, train) if search.trial_seconds else setting.budget
@@ -164,7 +165,7 @@ def _steps(setting: Setting, trial: Trial, train: Train) -> int:
     return run.plan.end if budget is None else max(1, round(run.plan.end * budget / cost(run, search.equal)))
 
 
-def _tokens_per_second(setting: Setting, trial: Trial, train: Train) -> float:
+def _tokens_per_second(setting: Shared, trial: Trial, train: Train) -> float:
     run = _run(setting, trial, folder="/calibration", log_every=1)
     with closing(train(run, None, None)) as events:
         rates = (event.tokens_per_second for event in events if isinstance(event, Progress))

@@ -32,7 +32,7 @@ class TaskData(Section):
         return self
 
 
-class TaskModel(Section):
+class TaskModelSettings(Section):
     origin: Text = Field(alias="from")
     baselines: Texts = None
     dropout: Fraction | None = None
@@ -57,7 +57,7 @@ class TaskTrain(Section):
 
 
 class FinetuneJob(BaseJob):
-    model: TaskModel
+    model: TaskModelSettings
     task: TaskData
     train: TaskTrain = TaskTrain()
 

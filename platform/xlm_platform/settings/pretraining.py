@@ -84,7 +84,7 @@ class Vocab(Section):
     trim: bool = False
 
 
-class Model(Section):
+class ModelSettings(Section):
     origin: Text | None = Field(default=None, alias="from")
     size: str = "base"
     layers: Annotated[Count, Field(le=1000)] | None = None
@@ -182,7 +182,7 @@ class Job(BaseJob):
     recipe: Literal["xlm-r", "xlm", "modern"] = "xlm-r"
     data: Data
     vocab: Vocab = Vocab()
-    model: Model = Model()
+    model: ModelSettings = ModelSettings()
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
     search: Search = Search()

@@ -32,7 +32,7 @@ class Lines:
 
 
 @dataclass(frozen=True)
-class Block:
+class TextBlock:
     """What every reader gives."""
 
     lines: list[bytes]

@@ -27,7 +27,7 @@ Record = TypeVar("Record")
 _READS = 5  # Of a file that is replaced each time.
 
 
-def patiently(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15, 30, 60, 120, 300)) -> Record:
+def with_retries(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15, 30, 60, 120, 300)) -> Record:
     """Tries again for some minutes, since storage on a network may be away for a while."""
     for seconds in waits:
         with suppress(OSError):

@@ -15,7 +15,7 @@ from xlm_platform.languages.codes import absent, chosen, matching
 from xlm_platform.output.console import note
 from xlm_platform.settings.finetuning import TaskData
 from xlm_platform.storage.cache import key_of
-from xlm_platform.tasks.find import SPLITS, Found, find_task_files
+from xlm_platform.tasks.find import SPLITS, SplitFile, find_task_files
 from xlm_platform.tasks.formats import Example, TaskFile, read_task_file
 from xlm_platform.tasks.metrics import metrics_for
 
@@ -123,7 +123,7 @@ def _task(kind: str, train: Split, others: Sequence[Split]) -> Task:
 def _read(settings: TaskData) -> tuple[list[Split], TaskFile]:
     """The splits, and the first training file for what it says of the task."""
     splits: dict[str, Split] = {name: defaultdict(list) for name in SPLITS}
-    first: tuple[Found, TaskFile] | None = None
+    first: tuple[SplitFile, TaskFile] | None = None
     for found in find_task_files(settings):
         if found.file.size > MAX_FILE_BYTES:
             raise UserError(f"{found.file.location} is over {MAX_FILE_BYTES >> 30} GiB. Split it, or take a part.")

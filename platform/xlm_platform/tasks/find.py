@@ -22,14 +22,14 @@ _TREEBANK = re.compile(r"([a-z]{2,3})_(\w+)-ud-")
 
 
 @dataclass(frozen=True)
-class Found:
+class SplitFile:
     file: Listed
     split: str
     language: str | None  # None: what its records say, or else the source language.
     part: str = ""  # What sets it apart from the language's other test sets.
 
 
-def find_task_files(settings: TaskData) -> list[Found]:
+def find_task_files(settings: TaskData) -> list[SplitFile]:
     """In the order of the splits. task.train, dev and test replace that split of task.data, and keep their files."""
     given = [one for key in SPLITS for source in getattr(settings, key) for one in _files_of(source, key)]
     taken = {one.file.location.name for one in given}
@@ -70,14 +70,14 @@ class _Name(NamedTuple):
         return cls(stem, before, word, after, suffix)
 
 
-def _files_of(source: Source, key: str) -> list[Found]:
+def _files_of(source: Source, key: str) -> list[SplitFile]:
     """`key` is the setting that names the source: `data`, or a split."""
     listed = [file for file in list_files(source.path, f"task.{key}") if not is_beside_the_corpus(file)]
     folders, paths = _language_folders(listed), {file.location.path for file in listed}
-    rivals: dict[tuple[str, str | None, str], list[Found]] = defaultdict(list)
+    rivals: dict[tuple[str, str | None, str], list[SplitFile]] = defaultdict(list)
     for file in listed:
         if split := _split(file, key):
-            found = Found(file, split, source.language or _language(file, folders, paths), _part(file))
+            found = SplitFile(file, split, source.language or _language(file, folders, paths), _part(file))
             rivals[found.split, found.language, found.part].append(found)
     if not rivals:
         raise UserError(
@@ -112,7 +112,7 @@ def _part(file: Listed) -> str:
     return treebank[2] if (treebank := _TREEBANK.match(stem)) else "mismatched" if "mismatched" in stem else ""
 
 
-def _rank(found: Found) -> tuple[int, bool, int]:
+def _rank(found: SplitFile) -> tuple[int, bool, int]:
     """Of rival files the lowest are read. GLUE's folders also hold the originals, deeper or under longer names."""
     file, name = found.file, _Name.of(found.file)
     if file.matched:

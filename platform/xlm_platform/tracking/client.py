@@ -40,7 +40,7 @@ def _set_variables() -> None:
 
 
 def warm_up(uri: str) -> None:
-    """Imports MLflow and makes its database, which takes seconds. `Server` says what is wrong, if anything is."""
+    """Imports MLflow and makes its database, which takes seconds. `RunClient` says what is wrong, if anything is."""
     _set_variables()
     with suppress(Exception):
         _open_client(uri)
@@ -53,7 +53,7 @@ def _open_client(uri: str) -> Any:
         return MlflowClient(uri)
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """As against a refusal, which would only be repeated."""
     from mlflow import MlflowException
 
@@ -66,10 +66,10 @@ def is_refusal(error: Exception) -> bool:
     """Tell whether a server has answered that it will not, or cannot ever, do what was asked."""
     from mlflow import MlflowException
 
-    return isinstance(error, MlflowException) and not may_pass(error)
+    return isinstance(error, MlflowException) and not is_transient(error)
 
 
-class Server:
+class RunClient:
     """A method's first argument is the key of a child run, or None for the run itself."""
 
     def __init__(self, uri: str, storage: Location, experiment: str, name: str, run_id: str | None) -> None:

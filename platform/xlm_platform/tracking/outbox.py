@@ -11,7 +11,7 @@ from xlm_models.errors import UserError
 from xlm_platform.network.uris import without_secrets
 from xlm_platform.output.console import note
 from xlm_platform.storage.location import Damaged, Location
-from xlm_platform.tracking.client import Server, may_pass
+from xlm_platform.tracking.client import RunClient, is_transient
 
 RETRY_SECONDS, _TRIES = 10.0, 60
 
@@ -34,7 +34,7 @@ class Waiting:
 class Outbox:
     """It begins with what an earlier command left in `folder` for the run `earlier_id`, even if that is gone."""
 
-    def __init__(self, server: Server, folder: Location, earlier_id: str | None) -> None:
+    def __init__(self, server: RunClient, folder: Location, earlier_id: str | None) -> None:
         self.server, self.folder, self.files = server, folder, folder.children()
         self.entries: deque[Entry] = deque()
         for file in self.files:
@@ -91,7 +91,7 @@ class Outbox:
             reason = str(error) if isinstance(error, UserError) else without_secrets(str(error))[:200]
             answers = self.server.answers()
             self.tries += answers
-            if not answers or (may_pass(error) and self.tries < _TRIES):
+            if not answers or (is_transient(error) and self.tries < _TRIES):
                 if not self.away:
                     note(f"MLflow is away. Its records wait until it is back. {reason}")
                 self.away = True

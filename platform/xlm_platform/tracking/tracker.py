@@ -13,7 +13,7 @@ from xlm_models.config import VocabularyKind
 from xlm_platform.network.uris import without_secrets
 from xlm_platform.output.spreadsheet import as_csv
 from xlm_platform.settings.base import BaseJob
-from xlm_platform.tracking.client import Server
+from xlm_platform.tracking.client import RunClient
 from xlm_platform.tracking.database import follow_move, tracking_uri
 from xlm_platform.tracking.outbox import Entry, Outbox
 from xlm_platform.tracking.pyfunc import save_pyfunc
@@ -52,7 +52,7 @@ class Tracker:
 
     def __init__(self, job: BaseJob, run_id: str | None = None) -> None:
         follow_move(uri := tracking_uri(job))
-        server = Server(uri, job.root, job.tracking.experiment, job.name, run_id)
+        server = RunClient(uri, job.root, job.tracking.experiment, job.name, run_id)
         self.run_id = server.run_id
         self._outbox = Outbox(server, job.folder / "outbox", earlier_id=run_id)
         self._child: str | None = None

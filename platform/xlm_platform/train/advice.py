@@ -1,7 +1,7 @@
 """What to tell the user about the model that a run ends with."""
 
 from xlm_platform.models.checkpoint import Record
-from xlm_platform.train.events import mean_of
+from xlm_platform.scores.validation import is_clearly_worse, mean_of
 from xlm_platform.train.planning.estimate import TOO_MANY_PASSES, typical_passes
 from xlm_platform.train.planning.run import Run
 
@@ -12,7 +12,7 @@ _MORE_TEXT = "More steps will not help: add text, or start from a trained model 
 
 def advice(run: Run, model: Record, last: Record, best: Record | None) -> list[str]:
     lines = []
-    overfitted = best is not None and run.watch(None).is_clearly_worse(last.valid, best.valid)
+    overfitted = best is not None and is_clearly_worse(last.valid, best.valid, run.job.train.watch)
     if best and overfitted:
         lines.append(
             f"The run has overfitted: its validation loss rose from {best.valid_loss:.3f} at step {best.step:,} "

@@ -12,16 +12,17 @@ from xlm_platform.models.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.models.holds import holding
 from xlm_platform.output.console import note
 from xlm_platform.runtime.session import Runtime
+from xlm_platform.scores.validation import Score, Scores, main_scores
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage.cache import DamagedData
 from xlm_platform.storage.layout import CORPUS, PRETRAINING
 from xlm_platform.storage.location import Damaged
 from xlm_platform.tracking.tracker import Tracker
 from xlm_platform.train.advice import advice
-from xlm_platform.train.events import Measured, Saved, Score, Scores, main_scores
+from xlm_platform.train.events import Measured, Saved
 from xlm_platform.train.mlflow_log import log_corpus, log_event, parameters_of
 from xlm_platform.train.planning.estimate import estimate
-from xlm_platform.train.planning.inputs import Setup
+from xlm_platform.train.planning.inputs import RunInputs
 from xlm_platform.train.planning.memory import memory_bytes
 from xlm_platform.train.planning.run import Run, stored_run
 from xlm_platform.train.progress import shown
@@ -52,7 +53,7 @@ class Trained:
 
 def pretrain(job: Job) -> Trained:
     # This comes first, so that a mistake leaves no empty run behind.
-    setup = Setup.of(job, has_tokens=Checkpoints.of(job.folder).any())
+    setup = RunInputs.of(job, has_tokens=Checkpoints.of(job.folder).any())
     job = setup.job
     parent = None if setup.origin.final else setup.origin.weights
     with at_work(job, PRETRAINING) as (runtime, lease), holding([parent]):
@@ -110,7 +111,7 @@ def _tell_why_it_is_over(run: Run, last: Checkpoint | None) -> None:
 
 
 def _train_through_damage(
-    setup: Setup, run: Run, resume: Checkpoint | None, quick: QuickMeasures, runtime: Runtime, tracker: Tracker
+    setup: RunInputs, run: Run, resume: Checkpoint | None, quick: QuickMeasures, runtime: Runtime, tracker: Tracker
 ) -> None:
     """If a worker finds damaged data, have it made again, and go on from the last checkpoint."""
     for warning in estimate(run).warnings:
@@ -132,7 +133,8 @@ def _train(run: Run, first: Checkpoint | None, quick: QuickMeasures, runtime: Ru
     verified = [first]
     runtime.start()
     # Ray reads its settings when it is imported.
-    from xlm_platform.launch.restarts import Remaining, on_ray, pretraining
+    from xlm_platform.launch.restarts import Remaining, on_ray
+    from xlm_platform.train.on_ray import pretraining
 
     def remaining() -> Remaining | None:
         run.check_lease()
@@ -163,6 +165,6 @@ def _measured(run: Run) -> list[Measured]:
 
 
 def _export(checkpoint: Checkpoint, folder: Path) -> None:
-    from xlm_platform.models.load import export_model  # The driver needs torch for this alone.
+    from xlm_platform.models.export import export_model  # The driver needs torch for this alone.
 
     export_model(checkpoint.folder, folder)

@@ -1,32 +1,9 @@
 """What a run tells the outside. Steps here count the updates that are done."""
 
-import statistics
 from dataclasses import dataclass, field
 
 from xlm_platform.scores.sampling import Sample
-
-
-@dataclass(frozen=True)
-class Score:
-    """One language's or pair's held-out targets. Losses are in nats."""
-
-    loss: float
-    accuracy: float
-    unigram_loss: float
-    targets: int
-    parts: list[float] = field(default_factory=list)  # The loss on each tenth of the targets.
-
-
-Scores = dict[str, dict[str, Score]]  # By objective, the main one first, and then by language or pair.
-
-
-def main_scores(scores: Scores) -> dict[str, Score]:
-    return next(iter(scores.values()), {})
-
-
-def mean_of(scores: dict[str, Score], measure: str = "loss") -> float:
-    """Every language counts the same."""
-    return statistics.fmean(getattr(score, measure) for score in scores.values())
+from xlm_platform.scores.validation import Scores
 
 
 @dataclass(frozen=True)

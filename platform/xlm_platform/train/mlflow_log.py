@@ -10,8 +10,9 @@ from typing import Any
 
 from xlm_platform.corpus.summary import Prepared, plot
 from xlm_platform.corpus.temperature import normalised
+from xlm_platform.scores.validation import Scores, mean_of
 from xlm_platform.tracking.tracker import Tracker, job_parameters
-from xlm_platform.train.events import Event, Measured, Progress, Saved, Scores, Validated, mean_of
+from xlm_platform.train.events import Event, Measured, Progress, Saved, Validated
 from xlm_platform.train.planning.recipe import initialisation
 from xlm_platform.train.planning.run import Run
 

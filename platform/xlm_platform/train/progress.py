@@ -8,8 +8,9 @@ from datetime import timedelta
 from typing import Self
 
 from xlm_platform.output.console import console, note, progress_bar
+from xlm_platform.scores.validation import mean_of
 from xlm_platform.stream.plan import Plan
-from xlm_platform.train.events import Busy, Event, Measured, Notice, Progress, Saved, Validated, mean_of
+from xlm_platform.train.events import Busy, Event, Measured, Notice, Progress, Saved, Validated
 
 _SECONDS_BETWEEN_LINES = 5
 SECONDS_BETWEEN_REMINDERS = 10

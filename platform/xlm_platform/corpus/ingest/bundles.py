@@ -8,9 +8,9 @@ from xlm_platform.corpus.files.listing import Listed
 from xlm_platform.corpus.files.sources import RawFile
 from xlm_platform.corpus.ingest.fingerprint import fingerprint_of
 from xlm_platform.corpus.read.readers import READERS
-from xlm_platform.runtime.parallel_map import Map, Work, fill
+from xlm_platform.runtime.parallel_map import Map, MapStage, fill
 from xlm_platform.storage.cache import Cache, key_of
-from xlm_platform.storage.lines import BLOCK_BYTES, Block
+from xlm_platform.storage.lines import BLOCK_BYTES, TextBlock
 from xlm_platform.storage.location import Location
 
 SMALL_BYTES = 1 << 17
@@ -54,11 +54,11 @@ class Fingerprints:
     digests: list[str]
 
 
-def read_blocks_of(file: RawFile | Bundle) -> Iterator[Block]:
+def read_blocks_of(file: RawFile | Bundle) -> Iterator[TextBlock]:
     if isinstance(file, RawFile):
         yield from READERS[file.format](file)
         return
-    waiting: dict[str, list[Block]] = defaultdict(list)  # Cleaning has a cost for each block, so they are joined.
+    waiting: dict[str, list[TextBlock]] = defaultdict(list)  # Cleaning has a cost for each block, so they are joined.
     waiting_bytes = offset = 0
     for member in file.members:
         offset += member.size
@@ -88,7 +88,7 @@ def fingerprint_files(files: Sequence[RawFile], cache: Cache, run: Map) -> dict[
         return cache.put(key, Fingerprints([fingerprint_of(file) for file in group]))
 
     known = {key: cache.get(Fingerprints, key) for key in groups}
-    work = Work("Comparing files", lambda item: sum(file.size for file in item[1]))
+    work = MapStage("Comparing files", lambda item: sum(file.size for file in item[1]))
     fingerprints: dict[str, str] = {}
     for key, made in fill(known, lambda key: (key, groups[key]), make, run, work).items():
         fingerprints |= dict(zip((file.location.name for file in groups[key]), made.digests, strict=True))
@@ -127,14 +127,14 @@ def _cut(files: Sequence[RawFile], hash_of: Callable[[RawFile], str]) -> Iterato
         yield group
 
 
-def _ending_its_last_document(file: RawFile) -> Iterator[Block]:
+def _ending_its_last_document(file: RawFile) -> Iterator[TextBlock]:
     yield from READERS[file.format](file)
     if file.format == "text":
-        yield Block([b""], file.size)
+        yield TextBlock([b""], file.size)
 
 
-def _joined(blocks: Sequence[Block], offset: int) -> Block:
+def _joined(blocks: Sequence[TextBlock], offset: int) -> TextBlock:
     lines = [line for block in blocks for line in block.lines]
     lengths = [length for block in blocks for length in block.lengths or ()]
     translations = [line for block in blocks for line in block.translations or ()]
-    return Block(lines, offset, blocks[0].language, lengths or None, translations or None)
+    return TextBlock(lines, offset, blocks[0].language, lengths or None, translations or None)

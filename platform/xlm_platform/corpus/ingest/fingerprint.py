@@ -9,7 +9,7 @@ import xxhash
 from xlm_platform.corpus.files.sources import RawFile
 from xlm_platform.corpus.read.readers import READERS
 from xlm_platform.storage.cache import key_of
-from xlm_platform.storage.lines import Block
+from xlm_platform.storage.lines import TextBlock
 
 
 class Fingerprint:
@@ -18,7 +18,7 @@ class Fingerprint:
     def __init__(self) -> None:
         self._hashes: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
 
-    def passing(self, blocks: Iterable[Block]) -> Iterator[Block]:
+    def passing(self, blocks: Iterable[TextBlock]) -> Iterator[TextBlock]:
         for block in blocks:
             self._hashes[f"lines {block.language}"].update(b"\n".join([*block.lines, b""]))
             self._hashes[f"translations {block.language}"].update(b"\n".join([*(block.translations or ()), b""]))

@@ -8,7 +8,7 @@ from xlm_platform.corpus.files.sources import RawFile
 from xlm_platform.corpus.ingest.bundles import Bundle, bundled, files_to_bundle, fingerprint_files
 from xlm_platform.corpus.ingest.one_file import Ingested, already_ingested, finished_rounds, ingest
 from xlm_platform.corpus.read.readers import READERS
-from xlm_platform.runtime.parallel_map import Map, Work, fill
+from xlm_platform.runtime.parallel_map import Map, MapStage, fill
 from xlm_platform.storage.cache import Cache
 
 Results = list[tuple[RawFile | Bundle, Ingested]]
@@ -46,7 +46,7 @@ def ingest_all(files: Sequence[RawFile | Bundle], cache: Cache, run: Map) -> Res
         return max(rounds[index], default=0)
 
     _refuse_huge_record([files[index] for index, found in known.items() if found is None])
-    work = Work("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
+    work = MapStage("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
     read = fill(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
     return list(zip(files, read.values(), strict=True))
 

@@ -25,7 +25,7 @@ from xlm_platform.corpus.text_shards import (
     write_shard,
 )
 from xlm_platform.storage.cache import Cache, key_of
-from xlm_platform.storage.lines import Block
+from xlm_platform.storage.lines import TextBlock
 
 SHARD_BYTES = 1 << 24
 LONG_LINE_BYTES = 1 << 14  # A longer line is stored in parts, so that it can be shuffled and held out like others.
@@ -94,7 +94,7 @@ def ingest(cache: Cache, file: RawFile | Bundle) -> Ingested:
     return cache.put(key_of(file.stamp), Ingested(texts, empty, fingerprint.digest))
 
 
-def rows_of(block: Block, first: int = 0, after_blank: bool = True) -> tuple[pa.Table, bool]:
+def rows_of(block: TextBlock, first: int = 0, after_blank: bool = True) -> tuple[pa.Table, bool]:
     """The block's lines that are not blank, numbered from `first`, and whether the last one was."""
     text, hashes = clean(block.lines)
     blank, sides = pc.binary_length(text).to_numpy() == 0, {}

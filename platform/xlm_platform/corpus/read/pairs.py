@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from xlm_models.errors import UserError
 from xlm_platform.corpus.files.sources import RawFile
 from xlm_platform.languages.codes import check_code
-from xlm_platform.storage.lines import BLOCK_BYTES, Block, numbered_lines, tab_fields
+from xlm_platform.storage.lines import BLOCK_BYTES, TextBlock, numbered_lines, tab_fields
 
 _PAIR_COST = 64  # Short pairs take memory too.
 
 
-def read_opus(file: RawFile) -> Iterator[Block]:
+def read_opus(file: RawFile) -> Iterator[TextBlock]:
     def pairs() -> Iterator[tuple[bytes, bytes, int]]:
         counts = [0, 0]
         for both in itertools.zip_longest(*(numbered_lines(side.location) for side in file.files)):
@@ -32,7 +32,7 @@ def read_opus(file: RawFile) -> Iterator[Block]:
     return _pair_blocks(file, pairs())
 
 
-def read_tsv(file: RawFile) -> Iterator[Block]:
+def read_tsv(file: RawFile) -> Iterator[TextBlock]:
     """Two columns, or WikiMatrix's three with a score first. No quoting."""
 
     def pairs() -> Iterator[tuple[bytes, bytes, int]]:
@@ -59,7 +59,7 @@ def read_tsv(file: RawFile) -> Iterator[Block]:
     return _pair_blocks(file, pairs())
 
 
-def _pair_blocks(file: RawFile, pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[Block]:
+def _pair_blocks(file: RawFile, pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[TextBlock]:
     """The side whose code sorts first comes first, so that corpora of either direction add up."""
     for code in file.languages:
         check_code(code, f"The name of {file.location}")
@@ -67,7 +67,7 @@ def _pair_blocks(file: RawFile, pairs: Iterable[tuple[bytes, bytes, int]]) -> It
         first, second, offsets = map(list, zip(*some, strict=True))
         if file.languages[0] > file.languages[1]:
             first, second = second, first
-        yield Block(first, offsets[-1], lengths=[1] * len(first), translations=second)
+        yield TextBlock(first, offsets[-1], lengths=[1] * len(first), translations=second)
 
 
 def _batches(pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[list[tuple[bytes, bytes, int]]]:

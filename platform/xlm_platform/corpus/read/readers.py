@@ -16,7 +16,7 @@ from xlm_platform.storage.lines import (
     BLOCK_BYTES,
     MAX_DOCUMENT_BYTES,
     MAX_LINE_BYTES,
-    Block,
+    TextBlock,
     numbered_lines,
     read_blocks,
 )
@@ -30,15 +30,15 @@ _WIKI_HOST = re.compile(r"https?://([\w-]+)\.wik[a-z]+\.org/")
 Document = tuple[str, bytes, int]  # Its language or "", its text, and how far the reading has come.
 
 
-def read_text(file: RawFile) -> Iterator[Block]:
-    return (Block(block.lines, block.offset) for block in read_blocks(file.location))
+def read_text(file: RawFile) -> Iterator[TextBlock]:
+    return (TextBlock(block.lines, block.offset) for block in read_blocks(file.location))
 
 
-def read_jsonl(file: RawFile) -> Iterator[Block]:
+def read_jsonl(file: RawFile) -> Iterator[TextBlock]:
     return _blocks(file, _documents(file, json_records(file.location), "line", MAX_LINE_BYTES))
 
 
-def read_parquet(file: RawFile) -> Iterator[Block]:
+def read_parquet(file: RawFile) -> Iterator[TextBlock]:
     from xlm_platform.corpus.read.parquet import parquet_rows  # Parquet takes a while to import.
 
     fields = [field for field in (file.text_field, file.language_field, *TEXT_FIELDS, *LANGUAGE_FIELDS) if field]
@@ -46,7 +46,7 @@ def read_parquet(file: RawFile) -> Iterator[Block]:
     return _blocks(file, _documents(file, rows, "row", MAX_DOCUMENT_BYTES))
 
 
-def read_wiki(file: RawFile) -> Iterator[Block]:
+def read_wiki(file: RawFile) -> Iterator[TextBlock]:
     """WikiExtractor's pages in either of its forms, without their titles."""
     first = next((line for _, line, _ in numbered_lines(file.location) if line.strip()), b"")
     pages = json_records(file.location) if first.startswith(b"{") else _doc_elements(file.location)
@@ -61,7 +61,7 @@ def read_wiki(file: RawFile) -> Iterator[Block]:
     return _blocks(file, documents())
 
 
-READERS: dict[str, Callable[[RawFile], Iterator[Block]]] = {
+READERS: dict[str, Callable[[RawFile], Iterator[TextBlock]]] = {
     "text": read_text,
     "jsonl": read_jsonl,
     "parquet": read_parquet,
@@ -160,13 +160,13 @@ def _field(record: Any, name: str) -> Any:
     return record
 
 
-def _blocks(file: RawFile, documents: Iterable[Document]) -> Iterator[Block]:
+def _blocks(file: RawFile, documents: Iterable[Document]) -> Iterator[TextBlock]:
     waiting: dict[str, list[bytes]] = defaultdict(list)
     seen, size, offset = set(), 0, 0
 
-    def flush() -> Iterator[Block]:
+    def flush() -> Iterator[TextBlock]:
         for language, texts in waiting.items():
-            yield Block(b"\n".join(texts).split(b"\n"), offset, language, [text.count(b"\n") + 1 for text in texts])
+            yield TextBlock(b"\n".join(texts).split(b"\n"), offset, language, [text.count(b"\n") + 1 for text in texts])
         waiting.clear()
 
     for language, text, offset in documents:  # noqa: B007 (`flush` reads the offset)

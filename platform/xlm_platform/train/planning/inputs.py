@@ -27,14 +27,14 @@ from xlm_platform.train.planning.run import Run, stored_run
 
 
 @dataclass(frozen=True)
-class Setup:
+class RunInputs:
     origin: Origin
     found: Found | None  # None if the text cannot be listed, which work that has its tokens can do without.
     why_not_found: str = ""
     quiet: bool = False
 
     @classmethod
-    def of(cls, job: Job, anew: bool = False, quiet: bool = False, has_tokens: bool = False) -> "Setup":
+    def of(cls, job: Job, anew: bool = False, quiet: bool = False, has_tokens: bool = False) -> "RunInputs":
         """Refuse what can be refused before anything is written or started."""
         storage, data = job.root, job.data
         if [source.path for source in data.text] == [DEMO]:
@@ -152,9 +152,9 @@ def _beyond_repair(damage: DamagedData, reason: str) -> Damaged:
 
 
 @contextmanager
-def prepared(job: Job, anew: bool = False, thorough: bool = False) -> Iterator[tuple[Setup, Corpus]]:
+def prepared(job: Job, anew: bool = False, thorough: bool = False) -> Iterator[tuple[RunInputs, Corpus]]:
     """Prepare for a command that has no folder of its own. `xlm clean` leaves the data alone until the block ends."""
-    setup = Setup.of(job, anew)
+    setup = RunInputs.of(job, anew)
     sign = job.root / LOGS / f"preparing-{uuid.uuid4().hex}"
     try:
         with exclusively(sign):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.errors import UserError
@@ -11,6 +10,7 @@ from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.evaluate.during_training import QuickMeasures
 from xlm_platform.models.checkpoint import Checkpoint, Checkpoints, Choice
 from xlm_platform.models.holds import is_in_use
+from xlm_platform.models.run_record import RunRecord
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.resume_rules import fixed_settings, refuse_changes
 from xlm_platform.storage.cache import Cache
@@ -20,22 +20,10 @@ from xlm_platform.storage.location import Location
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
 from xlm_platform.train.planning import recipe
-from xlm_platform.train.planning.early_stopping import Watch
+from xlm_platform.train.planning.early_stopping import EarlyStopping
 from xlm_platform.train.planning.model_from import Origin
 
 _SHARDED_PARAMETERS = 10**9
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    """It holds what the recipe decided, so that a run goes on unchanged when a later release has other defaults."""
-
-    settings: dict[str, Any]
-    corpus_digest: str
-    config: EncoderConfig
-    optimizer: OptimizerConfig
-    plan: Plan
-    mlflow_run_id: str
 
 
 @dataclass(frozen=True)
@@ -96,11 +84,11 @@ class Run:
     def quick_measures(self) -> QuickMeasures:
         return QuickMeasures.of(self.job, self.cache, self.corpus, self.config.languages)
 
-    def watch(self, resume: Checkpoint | None) -> Watch:
+    def watch(self, resume: Checkpoint | None) -> EarlyStopping:
         best = resume and self.checkpoints.best(resume.record.step)
         loss = best.record.valid_loss if best else None
         stale = resume.record.stale if resume else 0
-        return Watch(self.job.train.patience, self.job.train.watch, math.inf if loss is None else loss, stale)
+        return EarlyStopping(self.job.train.patience, self.job.train.watch, math.inf if loss is None else loss, stale)
 
     def is_over(self, newest: Checkpoint | None) -> bool:
         if newest is None or newest.record.awaits_validation:

@@ -11,9 +11,10 @@ from torch import Tensor
 from xlm_models.batch import Batch
 from xlm_models.errors import UserError
 from xlm_models.step import Step
-from xlm_platform.train.events import Busy, Event, Notice, Scores, Validated
-from xlm_platform.train.planning.early_stopping import Watch
-from xlm_platform.train.worker.throughput import Meter
+from xlm_platform.scores.validation import Scores
+from xlm_platform.train.events import Busy, Event, Notice, Validated
+from xlm_platform.train.planning.early_stopping import EarlyStopping
+from xlm_platform.train.worker.throughput import ThroughputMeter
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -35,7 +36,7 @@ class Intervals:
     early_valid: frozenset[int] = frozenset()  # More steps to validate, which use up no patience.
 
 
-class Course(Protocol):
+class StepPlan(Protocol):
     """What the loop needs of a plan, be it for pretraining or for a task."""
 
     @property
@@ -49,11 +50,11 @@ class Course(Protocol):
 def train_loop(
     step: Step,
     batches: Iterable[Batch[Tensor]],
-    plan: Course,
+    plan: StepPlan,
     every: Intervals,
     validate: Callable[[], Scores],
     save: Callable[[int, Scores, float], None],
-    watch: Watch,
+    watch: EarlyStopping,
     start: int = 0,
     rank: int = 0,
     interrupted: Callable[[], bool] = lambda: False,
@@ -65,7 +66,7 @@ def train_loop(
     `save` takes a step, its scores and the rate so far. A step that is both saved and validated first goes to
     `save_first`, since validating can take minutes. `measure` comes last, once the step is saved.
     """
-    meter, due = Meter(step), _Due(every, plan.end)
+    meter, due = ThroughputMeter(step), _Due(every, plan.end)
     for number, batch in enumerate(meter.waiting_for(batches), start):
         lr, rows, done = plan.lr(number), plan.batch_size(number), number + 1
         result = step(batch, lr, dropout_seed(plan.seed, number, rank), rows)

@@ -12,9 +12,10 @@ from xlm_models.batch import Batch
 from xlm_models.step import as_tensor
 from xlm_platform.evaluate.during_training import QuickMeasures
 from xlm_platform.models.checkpoint import Checkpoint, Record
+from xlm_platform.scores.validation import Scores
 from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.buffers import prefetched_steps
-from xlm_platform.train.events import Event, Notice, Scores
+from xlm_platform.train.events import Event, Notice
 from xlm_platform.train.planning.run import Run
 from xlm_platform.train.worker.initial_state import first_step
 from xlm_platform.train.worker.loop import Diverged, Intervals, train_loop, validated

@@ -11,9 +11,10 @@ from torch import Tensor, distributed
 from xlm_models.step import Step
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoint, Record
 from xlm_platform.models.tensors import on_the_host, tensor_files
-from xlm_platform.storage.location import patiently
-from xlm_platform.train.events import Saved, Scores
-from xlm_platform.train.planning.early_stopping import Watch
+from xlm_platform.scores.validation import Scores
+from xlm_platform.storage.location import with_retries
+from xlm_platform.train.events import Saved
+from xlm_platform.train.planning.early_stopping import EarlyStopping
 from xlm_platform.train.planning.run import Run
 
 
@@ -21,7 +22,13 @@ class Saver:
     """Rank 0 writes a whole model. Of a sharded one each rank writes its rows, and rank 0 the record after them."""
 
     def __init__(
-        self, run: Run, step: Step, watch: Watch, rank: int, thread: ThreadPoolExecutor, resume: Checkpoint | None
+        self,
+        run: Run,
+        step: Step,
+        watch: EarlyStopping,
+        rank: int,
+        thread: ThreadPoolExecutor,
+        resume: Checkpoint | None,
     ) -> None:
         self.run, self.step, self.watch, self.rank, self.thread = run, step, watch, rank, thread
         # The thread has a group of its own, so that its messages never cross those of training.
@@ -87,7 +94,7 @@ class Saver:
             tensors = (tensor_files(prefix, own, self.rank) for prefix, own in copies.items())
             return self.run.checkpoints.write_files(record.step, chain(self.vocabulary.items(), *tensors))
 
-        hashes = [patiently(write_files)] * record.shards
+        hashes = [with_retries(write_files)] * record.shards
         if self.group:
             distributed.gather_object(hashes[0], hashes if self.rank == 0 else None, group=self.group, group_dst=0)
         return self._commit(replace(record, files={name: own[name] for own in hashes for name in own}))
@@ -103,6 +110,6 @@ class Saver:
             self.run.checkpoints.commit(record)
 
         if self.rank == 0:
-            patiently(commit)
+            with_retries(commit)
         self.newest = record
         return None if record.awaits_validation else Saved(record.step, self.run.checkpoints.folder(record.step).name)

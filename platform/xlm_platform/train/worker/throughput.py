@@ -17,7 +17,7 @@ from xlm_platform.train.events import Progress
 _OFF_THE_CLOCK = ("validating", "saving")
 
 
-class Meter:
+class ThroughputMeter:
     """The throughput's clock includes waiting for data. It leaves out validating, saving and the first step."""
 
     def __init__(self, step: Step) -> None:

@@ -17,9 +17,9 @@ from xlm_models.step import as_tensor, sum_over_ranks
 from xlm_platform.corpus.encode import in_buckets, pair_ends
 from xlm_platform.corpus.manifest import Language, Pair, read_counts, read_tokens
 from xlm_platform.scores.sampling import PARTS
+from xlm_platform.scores.validation import Score, Scores
 from xlm_platform.stream.batches import Stream, language_rows
 from xlm_platform.stream.plan import Track
-from xlm_platform.train.events import Score, Scores
 
 
 def _held_out_pairs(stream: Stream, pair: Pair, most_tokens: int) -> list[np.ndarray]:

@@ -1,0 +1,31 @@
+"""`xlm adapt`: export a model with a changed vocabulary, and measure it before and after."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from xlm_models.inference import Pretrained
+from xlm_platform.evaluate.during_training import Measures
+from xlm_platform.models.export import check_target, write_export
+from xlm_platform.models.load import load_model
+from xlm_platform.train.planning.run import Run
+from xlm_platform.train.worker.initial_state import inherited
+
+
+@dataclass(frozen=True)
+class Adapted:
+    folder: str
+    vocab_size: tuple[int, int]  # Each of these before and after.
+    parameters: tuple[int, int]
+    measures: tuple[Measures, Measures]
+
+
+def export_adapted(run: Run, folder: Path, overwrite: bool) -> Adapted:
+    assert run.weights is not None
+    check_target(folder, overwrite)
+    quick, before = run.quick_measures(), load_model(run.weights)
+    after = Pretrained(
+        inherited(run, run.weights)[0].to(before.model.device), run.corpus.vocabulary.tokenizer(run.cache)
+    )
+    old, new, measures = before.model.config, after.model.config, (quick(before), quick(after))
+    write_export(after.model.cpu(), after.tokenizer, None, folder)
+    return Adapted(str(folder), (old.vocab_size, new.vocab_size), (old.parameters, new.parameters), measures)
