@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo xlm test lint benchmark gpu
+.PHONY: demo xlm test lint docs benchmark gpu
 
 demo: .venv/demo
 	$(BIN)/xlm demo
@@ -21,6 +21,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the docs' tables of settings from the fields.
+docs: .venv/dev
+	$(BIN)/python -m xlm_platform.settings.reference docs
 
 benchmark: .venv/dev
 	$(BIN)/python -m benchmarks.step

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from xlm_models.objectives import make_batch
+from xlm_models.masking import StoredRows, make_batch
 from xlm_models.step import as_tensor
 from xlm_platform import api
 from xlm_platform.corpus.encode import in_buckets
@@ -68,7 +68,10 @@ def accuracy_beside_translations(job: Job) -> dict[str, float]:
             for length, stored in in_buckets(np.concatenate(rows), ids).items():
                 if length <= run.plan.seq_len:
                     row, column = np.nonzero((stored == ids.eos).cumsum(1) == 0)
-                    batch = make_batch("tlm", stored[row], ids, [0], rate=1e-9, languages=languages.repeat(len(row), 0))
+                    batch = make_batch(
+                        "tlm",
+                        StoredRows(stored[row], ids, [0], mask_rate=1e-9, languages=languages.repeat(len(row), 0)),
+                    )
                     batch.tokens[np.arange(len(row)), column + 1] = ids.mask
                     batch = replace(batch, positions=column[:, None] + 1, labels=stored[row, column, None])
                     with torch.no_grad():

@@ -33,12 +33,12 @@ LONGEST_SECONDS = 100  # A step of the largest batch takes far longer, but its s
 
 
 def write_many_languages(corpus: Path, folder: Path) -> Path:
-    """Cut the corpus into 1,000 files of 100 lines, each of which counts as a language."""
+    """Cut the corpus into 1,000 files of up to 100 lines, each of which counts as a language."""
     folder.mkdir()
-    texts = [list(read_lines(Location.of(path))) for path in sorted(corpus.glob("*.txt*"))]
+    texts = [list(filter(None, read_lines(Location.of(path)))) for path in sorted(corpus.glob("*.txt*"))]
     for number in range(MANY_LANGUAGES):
         part, language = divmod(number, len(texts))
-        lines = [line for line in texts[language] if line][100 * part : 100 * (part + 1)]
+        lines = texts[language][part :: MANY_LANGUAGES // len(texts) + 1][:100]
         (folder / f"l{number:04}.txt").write_text("\n".join(lines), encoding="utf-8")
     return folder
 

@@ -21,8 +21,9 @@ from benchmarks.step_contenders import CONTENDERS, HAS_TRAINER
 from xlm_models import hardware
 from xlm_models.batch import Batch
 from xlm_models.config import SIZES, EncoderConfig
+from xlm_models.masking import PAIR_OPENERS, StoredRows, make_batch
 from xlm_models.measure import matmul_rate
-from xlm_models.objectives import MASK_RATE, PAIR_OPENERS, make_batch
+from xlm_models.objectives import MASK_RATE
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import SpecialIds
 
@@ -59,7 +60,7 @@ class Shape:
                 row[[end // 2, end - 1]], row[end:] = ids.eos, ids.pad
         elif not self.xlm:
             rows[:, 0] = ids.bos
-        return make_batch(self.xlm or "mlm", rows, ids, [step], languages=languages)
+        return make_batch(self.xlm or "mlm", StoredRows(rows, ids, [step], languages=languages))
 
 
 SHAPES = {

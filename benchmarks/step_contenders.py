@@ -18,7 +18,9 @@ from xlm_models import hardware
 from xlm_models.batch import Batch
 from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.huggingface.config import to_hf_config
+from xlm_models.losses import objective_losses
 from xlm_models.model import LanguageModel
+from xlm_models.objectives import OBJECTIVES
 from xlm_models.step import Step
 from xlm_models.tokenizers import SpecialIds
 
@@ -29,7 +31,14 @@ Tick = Callable[[], None]
 
 def ours(config: EncoderConfig, batches: list[Batch[Tensor]], device: torch.device, tick: Tick) -> None:
     rows, seq_len = batches[0].tokens.shape
-    step = Step(LanguageModel.initialised(config, 0).to(device), OptimizerConfig(), hardware.Execution(), rows, seq_len)
+    step = Step(
+        LanguageModel.initialised(config, 0).to(device),
+        objective_losses(OBJECTIVES),
+        OptimizerConfig(),
+        hardware.Execution(),
+        rows,
+        seq_len,
+    )
     for index, batch in enumerate(batches):
         step(batch.map(torch.Tensor.pin_memory) if device.type == "cuda" else batch, LR, index)
         tick()

@@ -13,9 +13,11 @@ from typer.testing import CliRunner
 from tests.docs import PAGES, ROOT, blocks, commands
 from xlm_platform import api
 from xlm_platform.cli.commands import app
+from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.json_schema import editor_schema
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.reference import with_current_tables
 from xlm_platform.settings.templates import TEMPLATES
 
 XLM = typer.main.get_command(app)
@@ -55,7 +57,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_key_and_command():
     text = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("jobs.md", "searches.md"))
-    assert [key for key in load_job({"data": {"text": "x"}}).flat() if f"{key.rpartition('.')[2]}`" not in text] == []
+    assert text == with_current_tables(text), "Run `make docs`."
+    assert [key for key in [*Job.settings(), *FinetuneJob.settings()] if f"| `{key}` |" not in text] == []
     assert [name for name in XLM.commands if f"`xlm {name}" not in text] == []
 
 

@@ -5,8 +5,6 @@ from typing import Literal
 
 from xlm_models.errors import UserError
 
-Objective = Literal["mlm", "clm", "tlm"]
-OBJECTIVES: tuple[Objective, ...] = ("mlm", "clm", "tlm")
 VocabularyKind = Literal["unigram", "bpe"]
 
 # xlm-r: post-LN blocks after a normalised embedding. xlm-r-xl: pre-LN blocks and a final norm.
@@ -19,6 +17,11 @@ CPU_LOGITS, GPU_LOGITS = 3 << 24, 1 << 29
 
 # Beyond these sizes a forward and backward pass takes more memory and gains no speed.
 CPU_PASS_TOKENS, CPU_PASS_BYTES, GPU_PASS_TOKENS = 4096, 5 << 29, 65536
+
+# ModernBERT's own values, and the defaults of transformers 4 and 5. Version 5 drops version 4's thetas when it saves a
+# model, so only a model with these stays the same through that.
+GLOBAL_PERIOD = 3
+GLOBAL_THETA = 160_000.0
 
 # Name: layers, width, heads. base, large and xl are the published models.
 SIZES = {
@@ -66,7 +69,7 @@ class EncoderConfig:
     dropout: float = 0.1
     norm_eps: float = 1e-5
     layout: Layout = "xlm-r"
-    objectives: tuple[Objective, ...] = ("mlm",)  # What it is trained on, which decides what it can be asked.
+    objectives: tuple[str, ...] = ("mlm",)  # What it is trained on, which decides what it can be asked.
     languages: tuple[str, ...] = ()  # The code of each language embedding. The xlm layout alone.
     task: Task | None = None  # Its head takes the place of the language model's.
     headless: bool = False  # It was saved with neither head, as a sentence encoder is.

@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 
 from xlm_models.batch import Batch
+from xlm_models.masking import target_slots
 from xlm_models.model import Model
-from xlm_models.objectives import target_slots
 from xlm_models.sharding import is_sharded, share_of
 
 Precision = Literal["fp32", "bf16", "fp16"]

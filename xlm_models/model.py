@@ -1,5 +1,6 @@
 """The encoder with its language-model head."""
 
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -8,8 +9,8 @@ from torch.nn import functional as F
 
 from xlm_models.batch import IGNORED, Batch, Inputs
 from xlm_models.config import EncoderConfig
+from xlm_models.cross_entropy import linear_cross_entropy, score
 from xlm_models.encoder import Encoder, linear, norm
-from xlm_models.loss import linear_cross_entropy, score
 
 INIT_STD = 0.02
 
@@ -33,7 +34,7 @@ class Head(nn.Module):
 
 
 class Model(nn.Module):
-    """The encoder and a head. Calling it on a batch and a scale gives the sum of the targets' losses, times that."""
+    """The encoder and a head."""
 
     head: nn.Module
 
@@ -49,9 +50,20 @@ class Model(nn.Module):
         model.load_state_dict(weights, assign=True)
         return model
 
+    def forward(self, batch: Batch[Tensor], scale: Tensor, term: "Term | None" = None) -> Tensor:
+        """Compute a loss, by default the head's. Every loss goes through this call, where DDP and FSDP see it."""
+        return term(self, batch, scale) if term else self.head_loss(batch, scale)
+
+    def head_loss(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
+        """Return the sum of the targets' losses, times `scale`."""
+        raise NotImplementedError
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+
+Term = Callable[[Model, Batch[Tensor], Tensor], Tensor]  # From a micro-batch and a scale to its scaled loss.
 
 
 class LanguageModel(Model):
@@ -76,7 +88,7 @@ class LanguageModel(Model):
             _initialise_as_xlm(model, generator)
         return model
 
-    def forward(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
+    def head_loss(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
         states = self.encoder(batch)
         return self.head(states.flatten(0, 1), self.encoder.embeddings.tokens, batch.labels.flatten(), scale)
 

@@ -56,7 +56,10 @@ class Muon:
     @torch.no_grad()
     def step(self, lr: float, grad_scale: Tensor, skipped: Tensor) -> None:
         applied = (~skipped).float()
-        for shape, names in self.batches:
+        for shape, same_shape in self.batches:
+            names = [name for name in same_shape if self.matrices[name].grad is not None]  # A loss may skip the head.
+            if not names:
+                continue
             directions = []
             for name in names:
                 grad, momentum = self.matrices[name].grad, self.momentum[name]

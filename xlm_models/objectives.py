@@ -1,128 +1,40 @@
-"""MLM, CLM and TLM: which tokens become targets, and what the model sees.
+"""The objectives. Each is one entry in OBJECTIVES: what it reads, how it makes a batch, its loss and its measures.
 
-NumPy alone, so that the processes that make batches never import torch.
+An entry gives its code by name, as MODULE:NAME. So settings are checked without NumPy, and batches made without torch.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
-import numpy as np
-
-from xlm_models.batch import IGNORED, Batch
-from xlm_models.tokenizers import SpecialIds
-
-MASK_RATE = 0.15
-MASKED, RANDOMISED = 0.8, 0.1  # Of the targets. The rest stay as they are.
-PAIR_OPENERS = 2  # Each half of a pair gets a token in front.
-
-
-def target_slots(seq_len: int, rate: float) -> int:
-    return math.ceil(rate * seq_len)
-
-
-def rarity_weights(counts: np.ndarray, alpha: float) -> np.ndarray:
-    """XLM's weights for the choice of targets: count^-α, with α = 0.5 in the paper."""
-    return np.maximum(counts, 1) ** -float(alpha)
-
-
-def mask_tokens(
-    rows: np.ndarray,
-    ids: SpecialIds,
-    key: Sequence[int],
-    first_row: int = 0,
-    rate: float = MASK_RATE,
-    weights: np.ndarray | None = None,
-) -> Batch[np.ndarray]:
-    """MLM: choose `rate` of each row's words as targets, rounding up or down at random, and corrupt them 80/10/10.
-
-    With `weights` [V], targets are drawn in proportion to them, without replacement. A row's draws depend only on
-    `key` and on its index in the whole batch, of which `rows` starts at `first_row`.
-    """
-    length = rows.shape[1]
-    slots = target_slots(length, rate)
-    per_row = length + 2 * slots + 1
-    draws = np.random.Generator(np.random.PCG64(list(key)).advance(first_row * per_row)).random((len(rows), per_row))
-    order, action, word, rounding = np.split(draws, [length, length + slots, length + 2 * slots], axis=1)
-    if weights is not None:  # Exponential clocks that run at those rates. The first to ring are the targets.
-        order = -np.log1p(-order) / weights[rows]
-
-    eligible = (rows != ids.bos) & (rows != ids.eos) & (rows != ids.pad)
-    used = np.arange(slots) < np.floor(rate * eligible.sum(1, keepdims=True) + rounding)
-    positions = np.argsort(np.where(eligible, order, order + 1e30 * (1 + np.arange(length))), axis=1)[:, :slots]
-    originals = np.take_along_axis(rows, positions, axis=1)
-
-    random_words = ids.words.start + (word * len(ids.words)).astype(rows.dtype)
-    random_words -= random_words == ids.mask  # In an extended vocabulary it lies among the words.
-    shown = np.select(
-        [~used, action < MASKED, action < MASKED + RANDOMISED], [originals, ids.mask, random_words], originals
-    )
-    tokens = rows.copy()
-    np.put_along_axis(tokens, positions, shown, axis=1)
-    return Batch(tokens, positions.astype(rows.dtype), labels=np.where(used, originals, IGNORED))
-
-
-def next_tokens(rows: np.ndarray, ids: SpecialIds) -> Batch[np.ndarray]:
-    """CLM: each position sees those before it and predicts the next, be it </s>."""
-    labels = np.pad(rows[:, 1:], ((0, 0), (0, 1)), constant_values=ids.pad)
-    return Batch(rows, labels=np.where(labels == ids.pad, IGNORED, labels), causal=True, objective="clm")
+MASK_RATE = 0.15  # The share of tokens that are targets, in both papers.
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """TLM's rows [B, L]: `</s> source </s> </s> target </s>`, then padding. XLM-R's ids open a row with <s>."""
-
-    rows: np.ndarray
-    second: np.ndarray  # True from the token that opens the target.
-    swapped: np.ndarray  # [B]
-
-    @classmethod
-    def of(cls, stored: np.ndarray, swapped: np.ndarray, ids: SpecialIds) -> "Pairs":
-        """From rows [B, L - 2] of `a </s> b </s>` and padding. Where `swapped`, b is the source."""
-        total = (stored != ids.pad).sum(1, keepdims=True)
-        first_side = (stored == ids.eos).argmax(1, keepdims=True) + 1
-        source = np.where(swapped[:, None], total - first_side, first_side)
-        columns = np.arange(stored.shape[1] + PAIR_OPENERS)
-        second = columns > source
-        rows = np.take_along_axis(stored, (columns - 1 - second + swapped[:, None] * first_side) % total, axis=1)
-        rows[:, 0] = ids.bos
-        rows[columns == source + 1] = ids.eos
-        rows[columns >= total + PAIR_OPENERS] = ids.pad
-        return cls(rows, second, swapped)
+class Objective:
+    source: Literal["text", "pairs"]
+    batch: str  # A function from `masking.StoredRows` to a `Batch`.
+    loss: str  # A class that implements `losses.Loss`, whose `score` gives the measures for validation.
+    causal: bool = False  # Whether every token is a target, the end of a line too, and sees only those before it.
 
     @property
-    def sides(self) -> np.ndarray:
-        """[B, L]: 0 on a and 1 on b."""
-        return (self.second ^ self.swapped[:, None]).astype(np.int32)
-
-    def batch(self, masked: Batch[np.ndarray], ids: SpecialIds, languages: np.ndarray | None) -> Batch[np.ndarray]:
-        """TLM, from these rows with both halves masked. `languages` [B, 2] embeds a and b, if the model can.
-
-        Positions restart at the target only then. With nothing else to tell the halves apart, two masks at one place
-        would be the same token to the model.
-        """
-        batch = replace(masked, real=self.rows != ids.pad, objective="tlm")
-        if languages is None:
-            return batch
-        places = np.arange(self.rows.shape[1]) - self.second * (~self.second).sum(1, keepdims=True)
-        return replace(batch, languages=np.take_along_axis(languages, self.sides, 1), places=places.astype(np.int32))
+    def reads_pairs(self) -> bool:
+        return self.source == "pairs"
 
 
-def make_batch(
-    objective: str,
-    rows: np.ndarray,
-    ids: SpecialIds,
-    key: Sequence[int],
-    first_row: int = 0,
-    rate: float = MASK_RATE,
-    weights: np.ndarray | None = None,
-    languages: np.ndarray | None = None,
-    swapped: np.ndarray | None = None,
-) -> Batch[np.ndarray]:
-    """Any objective's batch, from rows as they are stored. `swapped` is for TLM."""
-    if objective == "clm":
-        return replace(next_tokens(rows, ids), languages=languages)
-    if objective == "mlm":
-        return replace(mask_tokens(rows, ids, key, first_row, rate, weights), languages=languages)
-    pairs = Pairs.of(rows, np.zeros(len(rows), bool) if swapped is None else swapped, ids)
-    return pairs.batch(mask_tokens(pairs.rows, ids, key, first_row, rate, weights), ids, languages)
+# A run's main objective is the first of these that it trains.
+OBJECTIVES = {
+    "mlm": Objective("text", "xlm_models.masking:masked_text", "xlm_models.losses:HeadLoss"),
+    "clm": Objective("text", "xlm_models.masking:shifted_text", "xlm_models.losses:HeadLoss", causal=True),
+    "tlm": Objective("pairs", "xlm_models.masking:masked_pairs", "xlm_models.losses:HeadLoss"),
+}
+
+
+def on_pairs(objectives: Iterable[str]) -> list[str]:
+    """List those of the objectives that read pairs."""
+    return [name for name in objectives if OBJECTIVES[name].reads_pairs]
+
+
+def all_causal(objectives: Iterable[str]) -> bool:
+    """Tell whether a model that is trained on these objectives never sees a mask."""
+    return all(OBJECTIVES[name].causal for name in objectives)

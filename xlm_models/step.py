@@ -1,5 +1,7 @@
 """The training step. Pretraining and the benchmarks both call it."""
 
+import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from xlm_models.batch import IGNORED, Batch
 from xlm_models.config import OptimizerConfig
 from xlm_models.encoder import Encoder
 from xlm_models.hardware import Execution
+from xlm_models.losses import Loss
 from xlm_models.measure import Stopwatch
 from xlm_models.model import Model
 from xlm_models.objectives import MASK_RATE
@@ -22,7 +25,8 @@ from xlm_models.optim import Optimizer
 from xlm_models.sharding import is_sharded, local, share_of, whole
 
 # In fp16 the loss is scaled up. An overflow skips the step and halves the scale; 1,000 clean steps double it.
-FP16_FIRST_SCALE, FP16_GROWTH = 2.0**14, 2.0 ** (1 / 1000)
+FP16_FIRST_SCALE = 2.0**14
+FP16_GROWTH = 2.0 ** (1 / 1000)
 
 
 class StepResult(NamedTuple):
@@ -52,32 +56,50 @@ def _with_round_slots(batch: Batch[Tensor]) -> Batch[Tensor]:
 
 
 def _with_idle_rows(batch: Batch[Tensor], rows: int) -> Batch[Tensor]:
-    """Filled up with copies of its first row that have no target."""
-    if (spare := rows - len(batch.tokens)) <= 0:
+    """Fill the batch up to so many rows, with copies of its first row that have no target."""
+    spare = rows - len(batch.tokens)
+    if spare <= 0:
         return batch
     filled = batch.map(lambda part: torch.cat([part, part[:1].repeat_interleave(spare, 0)]))
     return replace(filled, labels=F.pad(batch.labels, (0, 0, 0, spare), value=IGNORED))
 
 
+def _seed_dropout(device: torch.device, seed: int) -> None:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(seed)
+
+
+def _replicated(model: Model, may_skip_head: bool) -> DistributedDataParallel | None:
+    """Wrap the model in DDP, if there is a process group and the model is not sharded."""
+    if not distributed.is_initialized() or is_sharded(model):
+        return None
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=may_skip_head)
+
+
 class Step:
     """Updates `model` from this rank's part of a batch. In a process group it uses DDP, unless the model is sharded.
 
-    `rows` and `seq_len` are the largest shape that it will be given, and `target_rate` the most targets a token.
+    `losses` has the loss of each objective that a batch may name. `rows` and `seq_len` are the largest shape that it
+    will be given, and `target_rate` the most targets a token.
     """
 
     def __init__(
         self,
         model: Model,
+        losses: Mapping[str, Loss],
         optimizer: OptimizerConfig,
         execution: Execution,
         rows: int,
         seq_len: int,
         target_rate: float = MASK_RATE,
     ) -> None:
-        device, self.share = model.device, share_of(model)
+        device = model.device
         if device.type == "cpu":
             hardware.keep_freed_memory()
         self.model = model.train()
+        self.losses = losses
+        self.share = share_of(model)
+        self.ranks = distributed.get_world_size() if distributed.is_initialized() else 1
         model.encoder.recompute = execution.activation_checkpointing
         self.precision = execution.precision or hardware.best_precision(device)
         self.micro_batch = execution.micro_batch or hardware.find_micro_batch(
@@ -87,45 +109,59 @@ class Step:
         self.compiled = hardware.can_compile(device) if execution.compile is None else execution.compile
         if self.compiled:
             hardware.compile_in_place(model)
-        self.ranks = distributed.get_world_size() if distributed.is_initialized() else 1
-        replicated = distributed.is_initialized() and not is_sharded(model)
-        self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if replicated else None
+        may_skip_head = not all(loss.trains_head for loss in losses.values())
+        if may_skip_head:  # Then no dense gradient from the head comes to take up the embeddings' sparse one.
+            model.encoder.embeddings.tied = False
+        self.ddp = _replicated(model, may_skip_head)
         self.optimizer = Optimizer(model, optimizer)
         self.skipped_in_a_row = torch.tensor(0, device=device)
         self.loss_scale = torch.tensor(FP16_FIRST_SCALE if self.precision == "fp16" else 1.0, device=device)
-        self.exchanging = Stopwatch(device)  # The part that the backward pass does not hide.
+        self.exchanging = Stopwatch(device)  # It times the part that the backward pass does not hide.
         if self.ranks > 1 and isinstance(model.encoder, Encoder):
             model.encoder.embeddings.register_forward_hook(self._time_from_the_last_gradient)
 
     def __call__(self, batch: Batch[Tensor], lr: float, dropout_seed: int, all_rows: int = 0) -> StepResult:
-        """A sharded model needs `all_rows`, the whole batch's, unless every rank has the same number."""
-        device, loss_scale = self.model.device, self.loss_scale
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(dropout_seed)
-        batch = batch.map(lambda part: part.to(device, non_blocking=True))
+        """Make one update. A sharded model needs `all_rows`, the whole batch's, unless every rank has as many."""
+        _seed_dropout(self.model.device, dropout_seed)
+        batch = self._on_the_device(batch, all_rows)
+        loss = self.losses[batch.objective]
+        all_targets = self._sum(loss.count(batch)).clamp_min(1)
+        scale = self.loss_scale * self.ranks / all_targets  # Times the ranks, since their gradients are averaged.
+        scaled_loss = self._backward(loss, batch, scale)
+        mean_loss = self._sum(scaled_loss) / (self.loss_scale * self.ranks)
+
+        grad_norm, skipped = self.optimizer.update(lr, self.loss_scale)
+        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skipped
+        if self.precision == "fp16":
+            self.loss_scale = self.loss_scale * torch.where(skipped, 0.5, FP16_GROWTH)
+        return StepResult(mean_loss, grad_norm, self.skipped_in_a_row)
+
+    def _on_the_device(self, batch: Batch[Tensor], all_rows: int) -> Batch[Tensor]:
+        batch = batch.map(lambda part: part.to(self.model.device, non_blocking=True))
         if self.compiled:
             batch = _with_round_slots(batch)
         if is_sharded(self.model):  # Each pass needs every rank, so all must make as many.
-            batch = _with_idle_rows(batch, -(-all_rows // self.ranks))
-        # The loss is a sum over targets divided by their global number. The mean over ranks that follows is undone.
-        scale = loss_scale * self.ranks / self._sum((batch.labels != IGNORED).sum()).clamp_min(1)
+            batch = _with_idle_rows(batch, math.ceil(all_rows / self.ranks))
+        return batch
 
-        passes = -(-len(batch.tokens) // max(1, self.pass_tokens // batch.tokens.shape[1]))
+    def _backward(self, loss: Loss, batch: Batch[Tensor], scale: Tensor) -> Tensor:
+        """Add up the gradients of the micro-batches, and return their scaled loss. Ranks exchange them in the last."""
+        device = self.model.device
+        rows, length = batch.tokens.shape
+        rows_a_pass = max(1, self.pass_tokens // length)
+        parts = list(batch.split(math.ceil(rows / rows_a_pass)))
+        with hardware.autocast(device, self.precision):
+            terms = loss.terms(self.model, parts)
         total = torch.zeros((), device=device)
-        for index, part in enumerate(batch.split(passes)):
-            with self.ddp.no_sync() if self.ddp and index < passes - 1 else nullcontext():
+        for part, term in zip(parts, terms, strict=True):
+            is_last = part is parts[-1]
+            with self.ddp.no_sync() if self.ddp and not is_last else nullcontext():
                 with hardware.autocast(device, self.precision):
-                    loss = (self.ddp or self.model)(part, scale)
-                loss.backward()
+                    part_loss = (self.ddp or self.model)(part, scale, term)
+                part_loss.backward()
             self.exchanging.stop()
-            total += loss.detach()
-
-        total = self._sum(total) / (loss_scale * self.ranks)
-        grad_norm, skipped = self.optimizer.update(lr, loss_scale)
-        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skipped
-        if self.precision == "fp16":
-            self.loss_scale = loss_scale * torch.where(skipped, 0.5, FP16_GROWTH)
-        return StepResult(total, grad_norm, self.skipped_in_a_row)
+            total += part_loss.detach()
+        return total
 
     def _sum(self, value: Tensor) -> Tensor:
         if self.ranks > 1:
@@ -142,12 +178,15 @@ class Step:
         return whole(self.model, hardware.DTYPES[self.precision])
 
     def weights(self) -> dict[str, Tensor]:
-        """This rank's rows, and no copies."""
+        """Return this rank's rows of each weight. They are no copies."""
         return {name: local(parameter) for name, parameter in self.model.named_parameters()}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """All that an exact resume needs beside the weights."""
-        return self.optimizer.state_dict() | ({"loss_scale": self.loss_scale} if self.precision == "fp16" else {})
+        """Return all that an exact resume needs beside the weights."""
+        state = self.optimizer.state_dict()
+        if self.precision == "fp16":
+            state["loss_scale"] = self.loss_scale
+        return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.optimizer.load_state_dict({key: value for key, value in state.items() if key != "loss_scale"})

@@ -64,7 +64,7 @@ class TaskModel(Model):
             return logits[..., 0].tolist()
         return [[self.task.labels[index] for index in row] for row in logits.argmax(-1).tolist()]
 
-    def forward(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
+    def head_loss(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
         return task_loss(self.task, self.logits(batch), batch.labels) * scale
 
 

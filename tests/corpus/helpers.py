@@ -11,8 +11,8 @@ from xlm_platform.corpus.ingest.one_file import ingest
 from xlm_platform.corpus.manifest import read_tokens
 from xlm_platform.corpus.text_shards import read_shard
 from xlm_platform.corpus.token_shards import read_token_shard
+from xlm_platform.settings.data import Data
 from xlm_platform.settings.load import load_job
-from xlm_platform.settings.pretraining import Data
 from xlm_platform.storage.cache import Cache
 from xlm_platform.storage.location import Location
 from xlm_platform.train.planning.inputs import RunInputs

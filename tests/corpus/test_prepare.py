@@ -14,7 +14,7 @@ from xlm_platform.corpus.ingest.gather import Gathered
 from xlm_platform.corpus.manifest import read_counts
 from xlm_platform.corpus.text_shards import read_shard
 from xlm_platform.corpus.vocabulary import sample_shard, sampling_rates
-from xlm_platform.settings.pretraining import Vocab
+from xlm_platform.settings.data import Vocab
 from xlm_platform.storage import lines as formats
 
 FILES = {"a.txt": sentences(2000), "b.txt": sentences(200, 1, "абвгдежз")}

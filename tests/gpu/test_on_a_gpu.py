@@ -19,8 +19,10 @@ from tests.xlm_models.helpers import (
 from xlm_models.batch import IGNORED
 from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.hardware import Execution
+from xlm_models.losses import objective_losses
 from xlm_models.measure import Stopwatch, matmul_rate, peak_rate
 from xlm_models.model import LanguageModel
+from xlm_models.objectives import OBJECTIVES
 from xlm_models.step import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -101,7 +103,14 @@ def test_the_micro_batch_shrinks_to_the_memory_that_is_there():
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(4 * 2**30 / torch.cuda.mem_get_info()[1])
     try:
-        step = Step(LanguageModel.initialised(config, 0).cuda(), OptimizerConfig(), Execution(compile=False), 256, 512)
+        step = Step(
+            LanguageModel.initialised(config, 0).cuda(),
+            objective_losses(OBJECTIVES),
+            OptimizerConfig(),
+            Execution(compile=False),
+            256,
+            512,
+        )
         results = [step(random_batch(config, 256), 1e-4, seed) for seed in range(2)]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

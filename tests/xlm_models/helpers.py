@@ -10,8 +10,10 @@ from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.hardware import DTYPES, Execution, best_precision
 from xlm_models.huggingface.config import XLM_R_IDS, to_hf_config
 from xlm_models.huggingface.weights import to_hf_weights
+from xlm_models.losses import objective_losses
+from xlm_models.masking import mask_tokens
 from xlm_models.model import LanguageModel
-from xlm_models.objectives import mask_tokens
+from xlm_models.objectives import OBJECTIVES
 from xlm_models.sharding import shard
 from xlm_models.step import Step
 from xlm_models.tokenizers import SpecialIds
@@ -77,6 +79,7 @@ def make_step(config, device="cpu", sharded=False, **execution):
     dtype = DTYPES[execution.get("precision") or best_precision(device)]
     return Step(
         shard(model, device, dtype) if sharded else model.to(device),
+        objective_losses(OBJECTIVES),
         optimizer,
         Execution(**execution),
         8,

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xlm_models import loss
+from xlm_models import cross_entropy
 from xlm_models.cpu_kernels import attention, dropout
 from xlm_models.muon import Muon, orthogonalise
 from xlm_models.sharding import Share
@@ -20,9 +20,9 @@ def loss_inputs():
 
 @pytest.mark.parametrize("most_logits", [1, 3000, 10**6])
 def test_chunked_loss_equals_cross_entropy(monkeypatch, most_logits):
-    monkeypatch.setattr(loss, "CPU_LOGITS", most_logits)
+    monkeypatch.setattr(cross_entropy, "CPU_LOGITS", most_logits)
     leaves, labels = loss_inputs()
-    ours = 3 * loss.linear_cross_entropy(*leaves, labels, torch.tensor(0.25))
+    ours = 3 * cross_entropy.linear_cross_entropy(*leaves, labels, torch.tensor(0.25))
     expected = 0.75 * F.cross_entropy(F.linear(*leaves), labels, reduction="sum")
     assert_close(ours, expected)
     assert_close(torch.autograd.grad(ours, leaves), torch.autograd.grad(expected, leaves))
@@ -37,19 +37,19 @@ def test_no_tensor_is_larger_than_a_chunk(monkeypatch):
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    monkeypatch.setattr(loss, "CPU_LOGITS", 3100)
+    monkeypatch.setattr(cross_entropy, "CPU_LOGITS", 3100)
     leaves, labels = loss_inputs()
     with Sizes():
-        loss.linear_cross_entropy(*leaves, labels, torch.tensor(1.0)).backward()
+        cross_entropy.linear_cross_entropy(*leaves, labels, torch.tensor(1.0)).backward()
     assert max(sizes) == 10 * 301
 
 
 def test_score_equals_cross_entropy(monkeypatch):
-    monkeypatch.setattr(loss, "CPU_LOGITS", 50_000)
+    monkeypatch.setattr(cross_entropy, "CPU_LOGITS", 50_000)
     leaves, _ = loss_inputs()
     logits = F.linear(*leaves)
     labels = torch.where(torch.arange(50) % 2 == 0, logits.argmax(1), 7)
-    losses, hits = loss.score(*leaves, labels)
+    losses, hits = cross_entropy.score(*leaves, labels)
     assert_close(losses, F.cross_entropy(logits, labels, reduction="none"))
     assert hits.tolist() == (logits.argmax(1) == labels).tolist()
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xlm_models.batch import IGNORED
-from xlm_models.objectives import mask_tokens
+from xlm_models.masking import mask_tokens
 from xlm_models.tokenizers import SpecialIds
 
 IDS = SpecialIds.xlm_r(5000)

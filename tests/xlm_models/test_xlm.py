@@ -12,8 +12,8 @@ from tests.xlm_models.helpers import as_transformers, random_model, small_config
 from xlm_models import cpu_kernels
 from xlm_models.batch import IGNORED, Inputs
 from xlm_models.huggingface.weights import to_hf_weights
+from xlm_models.masking import StoredRows, make_batch, mask_tokens, rarity_weights
 from xlm_models.model import LanguageModel
-from xlm_models.objectives import make_batch, mask_tokens, rarity_weights
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import SpecialIds
 
@@ -28,7 +28,9 @@ def batch_of(objective):
         for row, length in zip(rows, [22, 20, 5, 22, 21, 12], strict=True):
             row[length - 1], row[length:] = IDS.eos, IDS.pad
     languages = rng.integers(0, 3, (6, 2 if objective == "tlm" else 1))
-    return make_batch(objective, rows, IDS, [1], languages=languages, swapped=np.arange(6) % 2 == 1).map(as_tensor)
+    return make_batch(objective, StoredRows(rows, IDS, [1], languages=languages, swapped=np.arange(6) % 2 == 1)).map(
+        as_tensor
+    )
 
 
 @pytest.mark.parametrize("objective", ["mlm", "clm", "tlm"])
@@ -85,7 +87,8 @@ def test_the_quick_attention_with_dropout_hides_what_it_should(causal, monkeypat
 def test_a_tlm_row_is_the_papers():
     stored = np.array([[20, 21, 1, 30, 1, 2]] * 2)
     batch = make_batch(
-        "tlm", stored, IDS, [0], rate=1e-9, languages=np.array([[4, 7]] * 2), swapped=np.array([False, True])
+        "tlm",
+        StoredRows(stored, IDS, [0], mask_rate=1e-9, languages=np.array([[4, 7]] * 2), swapped=np.array([False, True])),
     )
     assert batch.tokens.tolist() == [[1, 20, 21, 1, 1, 30, 1, 2], [1, 30, 1, 1, 20, 21, 1, 2]]
     assert batch.places[:, :7].tolist() == [[0, 1, 2, 3, 0, 1, 2], [0, 1, 2, 0, 1, 2, 3]]

@@ -6,13 +6,8 @@ without a warning. It makes layers 0, n, 2n… global, and has a key for each th
 
 from typing import Any
 
-from xlm_models.config import EncoderConfig, local_layers_between
+from xlm_models.config import GLOBAL_PERIOD, GLOBAL_THETA, EncoderConfig, local_layers_between
 from xlm_models.huggingface.files import Unsupported
-
-# ModernBERT's own values, and the defaults of both versions. Version 5 drops version 4's thetas when it saves a model,
-# so only a model with these stays the same through that.
-GLOBAL_PERIOD = 3
-GLOBAL_THETA = 160_000.0
 
 _LOCAL = "sliding_attention"
 _GLOBAL = "full_attention"

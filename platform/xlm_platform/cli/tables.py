@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from xlm_models.objectives import OBJECTIVES
 from xlm_platform.scores.validation import mean_of
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ def show_estimate(plan: Estimate) -> None:
 
 def show_trained(trained: Trained) -> None:
     for objective, scores in trained.objectives.items():
-        unit = "pair" if objective == "tlm" else "language"
+        unit = "pair" if OBJECTIVES[objective].reads_pairs else "language"
         table(
             [unit, f"{objective.upper()} loss", "unigram loss", "perplexity", "accuracy", "targets"],
             (

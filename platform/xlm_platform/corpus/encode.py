@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow.compute as pc
 
-from xlm_models.objectives import PAIR_OPENERS
+from xlm_models.masking import PAIR_OPENERS
 from xlm_models.tokenizers import SpecialIds
 from xlm_platform.corpus.held_out import Barred, HeldOut, split_shard
 from xlm_platform.corpus.ingest.gather import Gathered, Key

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from xlm_models.config import VocabularyKind
-from xlm_models.objectives import PAIR_OPENERS
+from xlm_models.masking import PAIR_OPENERS
 from xlm_models.tokenizers import SpecialIds, Tokenizer, load_tokenizer
 from xlm_platform.storage.cache import Cache, DamagedData, key_of
 

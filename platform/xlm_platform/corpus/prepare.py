@@ -29,7 +29,7 @@ from xlm_platform.corpus.text_shards import Text
 from xlm_platform.corpus.vocabulary import draw_samples, learn_tokenizer, store_vocabulary
 from xlm_platform.output.console import note, some_of
 from xlm_platform.runtime.parallel_map import Map, MapStage, fill
-from xlm_platform.settings.pretraining import Data, Vocab
+from xlm_platform.settings.data import Data, Vocab
 from xlm_platform.storage.cache import Cache, DamagedData, key_of
 from xlm_platform.storage.lines import read_lines
 from xlm_platform.storage.location import Location

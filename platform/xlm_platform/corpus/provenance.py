@@ -11,7 +11,7 @@ from xlm_platform.corpus.ingest.bundles import fingerprint_files
 from xlm_platform.corpus.ingest.many_files import ingest_all
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.runtime.parallel_map import Map
-from xlm_platform.settings.pretraining import Data
+from xlm_platform.settings.data import Data
 from xlm_platform.storage.cache import Cache, key_of
 from xlm_platform.storage.location import Location
 

@@ -21,7 +21,7 @@ from xlm_platform.corpus.normalise import cut
 from xlm_platform.corpus.temperature import temperature_shares
 from xlm_platform.corpus.text_shards import TextShard
 from xlm_platform.runtime.parallel_map import Map, MapStage
-from xlm_platform.settings.pretraining import Vocab
+from xlm_platform.settings.data import Vocab
 from xlm_platform.storage.cache import Cache, damaged_among
 
 DEFAULT_SIZE = 32_000

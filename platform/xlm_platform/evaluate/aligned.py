@@ -11,7 +11,7 @@ from xlm_platform.corpus.files.sources import RawFile
 from xlm_platform.corpus.normalise import clean
 from xlm_platform.corpus.read.readers import READERS
 from xlm_platform.languages.codes import absent, base_language, chosen, matching
-from xlm_platform.settings.pretraining import Data
+from xlm_platform.settings.data import Data
 from xlm_platform.storage.lines import uncompressed
 
 MAX_SENTENCES = 100_000  # Each is compared with each.

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from xlm_models.errors import UserError
+from xlm_models.objectives import all_causal
 from xlm_platform.corpus.manifest import Corpus, read_held_out_lines
 from xlm_platform.evaluate.aligned import Aligned, load_aligned
 from xlm_platform.evaluate.spans import Span, spans_by_language
@@ -44,7 +45,7 @@ class QuickMeasures:
         spans, aligned, dataset = {}, {}, None
         if settings.layer is not None and settings.layer > job.model.shape[0]:
             raise UserError(f"evaluate.layer is {settings.layer}, and the model has {job.model.shape[0]} layers.")
-        if settings.bits_per_byte and list(job.train.objectives) != ["clm"]:
+        if settings.bits_per_byte and not all_causal(job.train.objectives):
             texts = {code: read_held_out_lines(cache, language) for code, language in corpus.languages.items()}
             spans = spans_by_language(texts, most)
         if settings.retrieval:

@@ -11,7 +11,7 @@ import torch
 from xlm_models.batch import Batch, in_groups
 from xlm_models.errors import UserError
 from xlm_models.inference import BATCH_TOKENS, Pretrained
-from xlm_models.objectives import make_batch
+from xlm_models.masking import StoredRows, make_batch
 from xlm_models.step import as_tensor
 from xlm_models.tokenizers import Tokenizer
 from xlm_platform.evaluate.spans import Span, choose_spans
@@ -41,7 +41,7 @@ def token_loss(model: Pretrained, tokens: Sequence[int], lang: str) -> dict[str,
     config, ids = model.model.config, model.tokenizer.ids
     length = min(_ROW, config.max_len) - 1
     inputs = model.inputs([[ids.bos, *tokens[start : start + length]] for start in range(0, len(tokens), length)], lang)
-    made = make_batch("clm" if config.causal else "mlm", inputs.tokens.cpu().numpy(), ids, [0])
+    made = make_batch("clm" if config.causal else "mlm", StoredRows(inputs.tokens.cpu().numpy(), ids, [0]))
     targets = made.map(lambda part: as_tensor(part).to(model.model.device)).arrays()
     batch = Batch(**vars(inputs) | targets)
     scored = [model.language_model.score(part) for part in batch.split(math.ceil(len(tokens) / _TOKENS))]

@@ -12,7 +12,7 @@ from xlm_platform.corpus.files.sources import find_text, in_languages, named_cod
 from xlm_platform.corpus.ingest.one_file import rows_of
 from xlm_platform.corpus.read.readers import READERS
 from xlm_platform.languages.codes import absent, chosen
-from xlm_platform.settings.pretraining import Data
+from xlm_platform.settings.data import Data
 
 SAMPLE_LINES = 2000
 

@@ -12,6 +12,8 @@ from xlm_models.tokenizers import Tokenizer
 from xlm_platform.languages.codes import embedded_as
 from xlm_platform.tasks.formats import Example
 
+TASK = "task"  # The objective of a fine-tuning's batches.
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -51,7 +53,7 @@ def batch_of(rows: Sequence[Row], pad: int, new_ids: np.ndarray | None = None) -
         languages=None if rows[0].language is None else np.array([[row.language] for row in rows]),
         packed=True,
         labels=padded([row.labels for row in rows], IGNORED),
-        objective="task",
+        objective=TASK,
     )
 
 

@@ -9,17 +9,12 @@ from xlm_platform.finetune.results import Outcome, TaskTrial
 from xlm_platform.models.checkpoint import Checkpoints
 from xlm_platform.scores.version import check_scoring_version
 from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.roles import Role
 from xlm_platform.storage.location import Location
 from xlm_platform.tasks.dataset import Dataset
 
 OUTCOME = "outcome.json"
-# These may differ between launches. The files are compared by their examples, and the model by its weights.
-_FREE = (
-    *("name", "storage", "cluster.", "tracking.", "model.baselines", "model.from"),
-    *("task.data", "task.train", "task.dev", "task.test"),
-    *("train.seed", "train.log_every", "train.checkpoint_every", "train.micro_batch"),
-    *("train.precision", "train.activation_checkpointing"),
-)
+_EXAMPLES_DIGEST = "the examples' digest"  # A key in the stored settings, so it cannot be reworded.
 
 
 @dataclass(frozen=True)
@@ -29,8 +24,8 @@ class FinetuneRecord:
 
 
 def fixed_settings(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:
-    settings = {key: value for key, value in job.flat().items() if not key.startswith(_FREE)}
-    return settings | {"the examples' digest": dataset.digest}
+    """Return what a fine-tuning stores of its job and its data, and compares at each launch."""
+    return job.flat_with(Role.FIXED) | {_EXAMPLES_DIGEST: dataset.digest}
 
 
 def outcomes_in(run: Location) -> dict[str, Outcome]:

@@ -10,10 +10,11 @@ import torch
 from xlm_models import hardware
 from xlm_models.config import OptimizerConfig
 from xlm_models.errors import UserError
+from xlm_models.losses import HeadLoss
 from xlm_models.step import Step, as_tensor
 from xlm_models.tasks import TaskModel
 from xlm_models.tokenizers import Tokenizer
-from xlm_platform.finetune.batches import Row, batch_of, shuffled, task_rows
+from xlm_platform.finetune.batches import TASK, Row, batch_of, shuffled, task_rows
 from xlm_platform.finetune.keeper import Keeper
 from xlm_platform.finetune.predict import predict
 from xlm_platform.finetune.records import fixed_settings
@@ -175,7 +176,7 @@ def _make_step(model: TaskModel, settings: TaskTrain, ranks: int, seq_len: int) 
         weight_decay=settings.weight_decay, clip_norm=settings.clip_norm, decay_embeddings=False
     )
     execution = hardware.Execution(settings.micro_batch, settings.precision, False, settings.activation_checkpointing)
-    return Step(model, optimizer, execution, -(-settings.batch_size // ranks), seq_len)
+    return Step(model, {TASK: HeadLoss()}, optimizer, execution, -(-settings.batch_size // ranks), seq_len)
 
 
 def _new_model(

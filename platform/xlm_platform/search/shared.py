@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xlm_models.errors import UserError
-from xlm_models.objectives import MASK_RATE
+from xlm_models.objectives import MASK_RATE, all_causal
 from xlm_platform.corpus.manifest import Corpus, Language
 from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.during_training import QuickMeasures, in_trained_languages, probe_data
@@ -153,7 +153,7 @@ def _measures(
     if score == "loss":
         return quick, None, {code: _masked_tokens(job, corpus.languages[code]) for code in texts}
     if score == "bits_per_byte":
-        if list(job.train.objectives) == ["clm"] and "train.objectives" not in Space.of(job).keys:
+        if all_causal(job.train.objectives) and "train.objectives" not in Space.of(job).keys:
             raise UserError("Bits per byte need a model that fills masks. For CLM alone, set search.score=loss.")
         scored = shared(spans_by_language(texts, settings.max_examples))
         quick = replace(quick, spans=scored)

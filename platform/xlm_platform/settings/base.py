@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Discriminator, Tag, field_validator, model
 from xlm_models.errors import UserError
 from xlm_platform.network.uris import is_uri, scrubbed
 from xlm_platform.output.quoting import shown
-from xlm_platform.settings.fields import NUMBER, Code, Count, Section, Text, Whole, listed
+from xlm_platform.settings.fields import NUMBER, Code, Count, Number, Positive, Section, Text, Whole, listed
+from xlm_platform.settings.roles import Role, setting
 from xlm_platform.storage.layout import TAKEN
 
 if TYPE_CHECKING:
@@ -61,9 +62,15 @@ _Workers = Annotated[Annotated[Count, NUMBER] | Annotated[WorkerRange, Tag("[ran
 
 
 class Cluster(Section):
-    workers: Annotated[_Workers | None, BeforeValidator(_as_range)] = None
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    restarts: Whole = 5  # In a row, with nothing saved in between.
+    workers: Annotated[_Workers | None, BeforeValidator(_as_range)] = setting(
+        None,
+        Role.FREE,
+        "A number, or a range such as `{min: 2, max: 8}`.",
+        "one for each GPU, else one with all cores",
+        see="clusters.md#workers",
+    )
+    device: Literal["auto", "cpu", "gpu"] = setting("auto", Role.FREE | Role.SHARED, "`auto`, `cpu` or `gpu`.")
+    restarts: Whole = setting(5, Role.FREE, "The most tries after lost workers, with nothing saved in between.")
 
     @property
     def least(self) -> int | None:
@@ -81,15 +88,39 @@ class Cluster(Section):
 
 
 class Tracking(Section):
-    uri: Text | None = None
-    experiment: Text = "xlm"
+    uri: Text | None = setting(
+        None,
+        Role.FREE | Role.SHARED | Role.PATH,
+        "MLflow's address. It is required when `storage` is remote.",
+        "`MLFLOW_TRACKING_URI`, else SQLite under `storage`",
+    )
+    experiment: Text = setting("xlm", Role.FREE | Role.SHARED, "The experiment in MLflow.")
+
+
+class StepSettings(Section):
+    """The settings under `train` that pretraining and fine-tuning share."""
+
+    weight_decay: Number = setting(0.01, Role.FIXED, "It applies to matrices, and not to biases and gains.")
+    clip_norm: Positive = setting(1.0, Role.FIXED, "The largest norm of the gradient.")
+    log_every: Count = setting(20, Role.FREE, "Steps between reports of the training loss.")
+    checkpoint_every: Count = setting(1000, Role.FREE, "Steps between checkpoints.")
+    micro_batch: Count | None = setting(None, Role.FREE, "Rows in one forward and backward pass.", "found by itself")
+    precision: Literal["fp32", "bf16", "fp16"] | None = setting(
+        None, Role.FREE, "`fp32`, `bf16` or `fp16`.", "`fp32` on a CPU, `bf16` on a GPU, `fp16` before Ampere"
+    )
+    activation_checkpointing: bool = setting(False, Role.FREE, "Use less memory, for about a third more arithmetic.")
 
 
 class BaseJob(Section):
     """What pretraining and fine-tuning share."""
 
-    name: str = "run"
-    storage: Text = "runs"
+    name: str = setting("run", Role.FREE | Role.SHARED, "The run's folder under `storage`.", "the file's name")
+    storage: Text = setting(
+        "runs",
+        Role.FREE | Role.SHARED | Role.PATH,
+        "A folder, or a URI on `s3://` or `gs://`, for prepared data, runs, logs and MLflow's database.",
+        see="clusters.md#object-storage",
+    )
     cluster: Cluster = Cluster()
     tracking: Tracking = Tracking()
 
@@ -126,15 +157,19 @@ class BaseJob(Section):
         return self.root / self.name
 
     def flat(self) -> dict[str, Any]:
-        """Every setting under its dotted key, with no password, since this is what gets stored."""
+        """Return every setting under its dotted key. Passwords are left out, since this is what gets stored."""
         flat: dict[str, Any] = {}
-        for section, values in scrubbed(self.model_dump(mode="json")).items():
-            flat |= (
-                {f"{section}.{key}": value for key, value in values.items()}
-                if isinstance(values, dict)
-                else {section: values}
-            )
+        for name, value in scrubbed(self.model_dump(mode="json")).items():
+            if isinstance(value, dict):
+                flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+            else:
+                flat[name] = value
         return flat
+
+    def flat_with(self, role: Role) -> dict[str, Any]:
+        """Return the part of `flat` whose settings have a role."""
+        keys = self.keys_with(role)
+        return {key: value for key, value in self.flat().items() if key in keys}
 
 
 Checked = TypeVar("Checked", bound=BaseJob)

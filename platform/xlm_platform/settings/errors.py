@@ -2,16 +2,15 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from xlm_models.errors import UserError
 from xlm_platform.output.quoting import quoted, shown
-from xlm_platform.settings.base import BaseJob, Bitext, Source
+from xlm_platform.settings.base import BaseJob
 from xlm_platform.settings.fields import Section
 
-_LISTS: dict[str, type[Section]] = {"data.text": Source, "data.valid": Source, "data.parallel": Bitext}
 _MOST_SENTENCES = 10
 
 
@@ -48,8 +47,13 @@ def _sentence(schema: type[BaseJob], error: Mapping[str, Any]) -> str:
 
 
 def _nearest(schema: type[BaseJob], key: str) -> str:
-    """The same name in another section, or else the most alike."""
-    holders = schema.sections() | {name: kind for name, kind in _LISTS.items() if key.startswith(name)}
-    known = [*schema.model_fields, *(f"{name}.{own}" for name, kind in holders.items() for own in kind.written_keys())]
+    """Return the setting with the same name in another section, or else the one that is most alike."""
+    known = [*schema.sections(), *schema.settings()]
+    for name, field in schema.settings().items():
+        if key.startswith(name):  # Its items may have keys of their own, as the files of data.text do.
+            kinds = [
+                kind for kind in get_args(field.annotation) if isinstance(kind, type) and issubclass(kind, Section)
+            ]
+            known += [f"{name}.{inner}" for kind in kinds for inner in kind.written_keys()]
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     return difflib.get_close_matches(key, same_leaf or known, 1, 0)[0]

@@ -5,25 +5,37 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from xlm_models.config import TaskKind
-from xlm_platform.settings.base import BaseJob, Sources
-from xlm_platform.settings.fields import Code, Codes, Count, Fraction, Number, Positive, Section, Text, Texts, Whole
+from xlm_platform.settings.base import BaseJob, Sources, StepSettings
+from xlm_platform.settings.fields import Code, Codes, Count, Fraction, Positive, Section, Text, Texts, Whole
+from xlm_platform.settings.roles import REQUIRED, Role, setting
 
 Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman", "entity_f1"]
 
 
+# Files are free, since a fine-tuning that has begun compares their examples. So is the model, by its weights.
+_FILES = Role.FREE | Role.PATH
+_MODELS = Role.FREE | Role.PATH | Role.MODEL
+
+
 class TaskData(Section):
-    data: Sources = Field(default=[])  # Each file's name tells its split.
-    train: Sources = Field(default=[])
-    dev: Sources = Field(default=[])
-    test: Sources = Field(default=[])
-    languages: Codes = None
-    source: Code | None = None  # Default: English.
-    kind: TaskKind | None = None
-    metric: Metric | None = None
-    protocol: Literal["cross-lingual", "translate-train", "translate-train-all"] = "cross-lingual"
-    score_on: Literal["test", "dev"] = "test"
-    max_train: Count | None = None  # Examples of each language.
-    max_test: Count | None = None  # The same, for dev too.
+    data: Sources = setting(
+        [], _FILES, "The task's files, whose names tell their splits.", see="evaluation.md#task-files"
+    )
+    train: Sources = setting([], _FILES, "The training files. Each may be `{path: …, language: …}`.")
+    dev: Sources = setting([], _FILES, "The same for the files that choose the epoch.")
+    test: Sources = setting([], _FILES, "The same for the files that are scored.")
+    languages: Codes = setting(None, Role.FIXED, "The languages to score.", "all")
+    source: Code | None = setting(None, Role.FIXED, "The language to train on.", "English")
+    kind: TaskKind | None = setting(None, Role.FIXED, "`classification`, `regression` or `tagging`.", "from the files")
+    metric: Metric | None = setting(None, Role.FIXED, "The metric that chooses the epoch.", "from the files")
+    protocol: Literal["cross-lingual", "translate-train", "translate-train-all"] = setting(
+        "cross-lingual", Role.FIXED, "`cross-lingual`, `translate-train` or `translate-train-all`."
+    )
+    score_on: Literal["test", "dev"] = setting(
+        "test", Role.FIXED, "`test`, or `dev` while you are still choosing settings. Tables and MLflow name the split."
+    )
+    max_train: Count | None = setting(None, Role.FIXED, "The most training examples of each language.", "all")
+    max_test: Count | None = setting(None, Role.FIXED, "The same for dev and for test.", "all")
 
     @model_validator(mode="after")
     def _has_files(self) -> Self:
@@ -33,27 +45,35 @@ class TaskData(Section):
 
 
 class TaskModelSettings(Section):
-    origin: Text = Field(alias="from")
-    baselines: Texts = None
-    dropout: Fraction | None = None
+    origin: Text = setting(
+        REQUIRED,
+        _MODELS,
+        "A run, a checkpoint, an exported folder or a hub name, of any encoder.",
+        see="models.md#import",
+        alias="from",
+    )
+    baselines: Texts = setting(
+        None, _MODELS, "Other encoders to fine-tune in the same way. Only their scores are kept."
+    )
+    dropout: Fraction | None = setting(None, Role.FIXED, "The rate of dropout.", "the model's")
 
 
-class TaskTrain(Section):
-    epochs: Annotated[Positive, Field(le=1000)] = 5
-    steps: Count | None = None  # In place of epochs.
-    batch_size: Annotated[Count, Field(le=1 << 14)] = 32
-    seq_len: Annotated[Count, Field(ge=8)] = 256
-    lr: Positive | None = None
-    weight_decay: Number = 0.01
-    clip_norm: Positive = 1.0
-    seed: Annotated[Whole, Field(lt=1 << 62)] = 0
-    seeds: Annotated[Count, Field(le=100)] = 1
-    log_every: Count = 20
-    valid_every: Count | None = None  # Default: each epoch.
-    checkpoint_every: Count = 1000
-    micro_batch: Count | None = None
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
-    activation_checkpointing: bool = False
+class TaskTrain(StepSettings):
+    epochs: Annotated[Positive, Field(le=1000)] = setting(5, Role.FIXED, "Passes over the training examples.")
+    steps: Count | None = setting(None, Role.FIXED, "Updates, in place of `epochs`.")
+    batch_size: Annotated[Count, Field(le=1 << 14)] = setting(32, Role.FIXED, "Rows for each update, over all workers.")
+    seq_len: Annotated[Count, Field(ge=8)] = setting(
+        256, Role.FIXED, "The most tokens in a row, if the model takes them."
+    )
+    lr: Positive | None = setting(
+        None,
+        Role.FIXED,
+        "The peak learning rate. Its default is checked for XLM-R base only.",
+        "2e-5 × (768 / width)^1.5, at most 5e-4",
+    )
+    seed: Annotated[Whole, Field(lt=1 << 62)] = setting(0, Role.FREE, "The first seed.")
+    seeds: Annotated[Count, Field(le=100)] = setting(1, Role.FREE, "How many seeds to train.")
+    valid_every: Count | None = setting(None, Role.FIXED, "Steps between scores on dev.", "each epoch")
 
 
 class FinetuneJob(BaseJob):

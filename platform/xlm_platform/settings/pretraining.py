@@ -1,100 +1,71 @@
 """The schema of a pretraining job. Settings are checked here, once."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from xlm_models.config import OBJECTIVES, SIZES, Objective, VocabularyKind
-from xlm_platform.settings.base import BaseJob, Bitext, Source, Sources
+from xlm_models.config import SIZES
+from xlm_models.objectives import OBJECTIVES, on_pairs
+from xlm_platform.settings.base import BaseJob, StepSettings
+from xlm_platform.settings.data import Data, Vocab
 from xlm_platform.settings.fields import (
-    KIND,
-    NOT_EMPTY,
-    NUMBER,
-    SCHEDULE,
     Alpha,
-    Code,
     Codes,
     Count,
     Fraction,
-    MaskRate,
+    MaskRateOrSchedule,
     Number,
-    Positive,
-    Rows,
+    RateOrSchedule,
+    RowsOrSchedule,
     Section,
     Text,
     Whole,
-    listed,
 )
 from xlm_platform.settings.places import check_places, lowest, offset
+from xlm_platform.settings.recipes import RECIPES, Recipe
+from xlm_platform.settings.roles import Role, setting
 from xlm_platform.settings.search import Search
 
-# Where a recipe departs from the defaults below, which are XLM-R's.
-RECIPE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
-    "xlm": {
-        "data": {"alpha": 0.7, "unit": "lines"},
-        "vocab": {"kind": "bpe", "alpha": 0.5},
-        "model": {"language_embeddings": True},
-        "train": {"seq_len": 256, "clip_norm": 5.0, "weight_decay": 0.0, "patience": 10},
-    }
-}
+BY_RECIPE = "*recipe*"
 
-
-class Data(Section):
-    text: Annotated[list[Source], BeforeValidator(listed), Field(min_length=1)]
-    valid: Sources = Field(default=[])
-    parallel: Annotated[list[Bitext], BeforeValidator(lambda value: listed(value) or [])] = Field(default=[])
-    languages: Codes = None
-    max_languages: Count | None = None
-    aliases: dict[Text, Code] = Field(default={})
-    alpha: Annotated[Annotated[Alpha, NUMBER] | Annotated[dict[str, Alpha], NOT_EMPTY, SCHEDULE], KIND] = 0.3
-    unit: Literal["tokens", "lines"] = "tokens"
-    weights: dict[Code, Positive] = Field(default={})
-    join_at: dict[Code, Text] = Field(default={})
-    max_passes: Positive | None = None
-    max_bytes: Annotated[Annotated[Count, NUMBER] | Annotated[dict[Code, Count], SCHEDULE], KIND] | None = None
-    held_out_share: Annotated[Positive, Field(le=0.5)] = 0.05
-    held_out_bytes: Annotated[Count, Field(le=1 << 24)] = 1 << 17
-    check_text: bool = True  # Whether work that has begun is refused once its raw text has changed.
-
-    def codes_named(self) -> dict[str, list[str]]:
-        settings = {key: getattr(self, key) for key in ("languages", "weights", "join_at", "max_bytes")}
-        return {key: list(value) for key, value in settings.items() if isinstance(value, list | dict)}
-
-    def alias(self, code: str) -> str:
-        return self.aliases.get(code, code)
-
-    @model_validator(mode="after")
-    def _aliases_are_final(self) -> Self:
-        for key, codes in [("aliases", self.aliases.values()), ("languages", self.languages or ())]:
-            if renamed := [code for code in codes if self.alias(code) != code]:
-                raise ValueError(
-                    f"data.{key} has {renamed[0]}, which data.aliases renames; write {self.alias(renamed[0])}"
-                )
-        return self
-
-
-class Vocab(Section):
-    kind: VocabularyKind = "unigram"
-    size: Annotated[Count, Field(le=1 << 22)] | None = None  # Default: 32,000, or as many as the text can fill.
-    alpha: Alpha = 0.3
-    sample_bytes: Annotated[Count, Field(le=15 * 10**8)] | None = None
-    codes: Text | None = None
-    origin: Text | None = Field(default=None, alias="from")
-    extend: Annotated[Count, Field(le=1 << 20)] | None = None
-    trim: bool = False
+if TYPE_CHECKING:
+    ObjectiveName = str
+    RecipeName = str
+else:  # The names are the keys of their tables.
+    ObjectiveName = Literal[*OBJECTIVES]
+    RecipeName = Literal[*RECIPES]
 
 
 class ModelSettings(Section):
-    origin: Text | None = Field(default=None, alias="from")
-    size: str = "base"
-    layers: Annotated[Count, Field(le=1000)] | None = None
-    width: Annotated[Count, Field(le=1 << 16)] | None = None
-    heads: Count | None = None
-    parameters: Count | None = None  # In place of the width.
-    dropout: Fraction | None = None
-    init: Literal["normal", "unigram", "languages"] | None = None
-    local_attention: Whole | None = None  # The window of the local layers; 0 for none.
-    language_embeddings: bool = False
+    origin: Text | None = setting(
+        None,
+        Role.FIXED | Role.PREPARES | Role.PATH | Role.MODEL,
+        "A model to start from.",
+        see="adapting.md",
+        alias="from",
+    )
+    # The size is free, since a run that has begun compares the shape that it stands for.
+    size: str = setting("base", Role.FREE, "One of the named sizes, from `tiny` to `xl`.")
+    layers: Annotated[Count, Field(le=1000)] | None = setting(
+        None, Role.FIXED, "The number of blocks.", "from the size"
+    )
+    width: Annotated[Count, Field(le=1 << 16)] | None = setting(
+        None, Role.FIXED, "The width of a token's state.", "from the size"
+    )
+    heads: Count | None = setting(
+        None, Role.FIXED, "The number of attention heads. Another width gets heads of 64.", "from the size"
+    )
+    parameters: Count | None = setting(None, Role.FIXED, "A total of parameters, from which the width is worked out.")
+    dropout: Fraction | None = setting(None, Role.FIXED, "The rate of dropout.", BY_RECIPE)
+    init: Literal["normal", "unigram", "languages"] | None = setting(
+        None, Role.FIXED, "How new weights are made: `normal`, `unigram` or `languages`.", BY_RECIPE
+    )
+    local_attention: Whole | None = setting(
+        None, Role.FIXED, "The local layers' window in tokens, or 0 for none. For `modern` only.", BY_RECIPE
+    )
+    language_embeddings: bool = setting(
+        False, Role.FIXED, "Add an embedding of each token's language. For `xlm` only, and a single language gets none."
+    )
 
     @field_validator("size")
     @classmethod
@@ -105,10 +76,11 @@ class ModelSettings(Section):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Layers, width and heads. A width without heads gets heads of 64."""
+        """The layers, the width and the heads. A width without heads gets heads of 64."""
         layers, width, heads = SIZES[self.size]
         if self.width not in (None, width):
-            width, heads = self.width, max(1, self.width // 64)
+            width = self.width
+            heads = max(1, width // 64)
         return self.layers or layers, width, self.heads or heads
 
     @model_validator(mode="after")
@@ -119,38 +91,56 @@ class ModelSettings(Section):
         return self
 
 
-class Train(Section):
-    objectives: Annotated[dict[Objective, Number], Field(min_length=1)] = Field(default={"mlm": 1})
-    steps: Annotated[Count, Field(le=10**8)] = 100_000
-    batch_size: Annotated[Annotated[Rows, NUMBER] | Annotated[dict[str, Rows], NOT_EMPTY, SCHEDULE], KIND] = 256
-    seq_len: Annotated[Count, Field(ge=8, le=1 << 15)] = 512
-    lr: Annotated[Annotated[Positive, NUMBER] | Annotated[dict[str, Number], NOT_EMPTY, SCHEDULE], KIND] | None = None
-    mask_rate: (
-        Annotated[Annotated[MaskRate, NUMBER] | Annotated[dict[str, MaskRate], NOT_EMPTY, SCHEDULE], KIND] | None
-    ) = None
-    mask_alpha: Alpha = 0.0
-    optimizer: Literal["adamw", "muon"] | None = None
-    warmup_steps: Whole | None = None
-    weight_decay: Number = 0.01
-    clip_norm: Positive = 1.0
-    seed: Annotated[Whole, Field(lt=1 << 63)] = 0
-    log_every: Count = 20
-    valid_every: Count = 1000
-    valid_tokens: Count = 8192
-    patience: Whole = 0
-    watch: Codes = None
-    final_model: Literal["auto", "last", "best"] = "auto"
-    checkpoint_every: Count = 1000
-    keep_checkpoints: Count = 3
-    micro_batch: Count | None = None
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
-    compile: bool | None = None
-    activation_checkpointing: bool = False
-    sharded: bool | None = None
+class Train(StepSettings):
+    objectives: Annotated[dict[ObjectiveName, Number], Field(min_length=1)] = setting(
+        {"mlm": 1},
+        Role.FIXED,
+        "Each objective's share of the steps. `clm` needs the recipe `xlm`.",
+        "`{mlm: 1}`, and `tlm: 1` with bitext",
+    )
+    steps: Annotated[Count, Field(le=10**8)] = setting(
+        100_000, Role.FREE | Role.FIXED_IN_SEARCH, "Updates, up to 10⁸. Raise it to go on."
+    )
+    batch_size: RowsOrSchedule = setting(
+        256, Role.FIXED | Role.SCHEDULE, "Rows for each update, over all workers. Up to 131,072, or a schedule."
+    )
+    seq_len: Annotated[Count, Field(ge=8, le=1 << 15)] = setting(
+        512, Role.FIXED, "Tokens in a row, and the longest input of a new model. From 8 to 32,768."
+    )
+    lr: RateOrSchedule | None = setting(
+        None, Role.FIXED | Role.SCHEDULE, "The peak of the recipe's learning rate, or a schedule.", BY_RECIPE
+    )
+    mask_rate: MaskRateOrSchedule | None = setting(
+        None, Role.FIXED | Role.SCHEDULE, "The share of tokens that are targets, or a schedule.", BY_RECIPE
+    )
+    mask_alpha: Alpha = setting(0.0, Role.FIXED, "Targets are drawn ∝ count^-this. The XLM paper has 0.5.")
+    optimizer: Literal["adamw", "muon"] | None = setting(None, Role.FIXED, "`adamw` or `muon`.", BY_RECIPE)
+    warmup_steps: Whole | None = setting(None, Role.FIXED, "Steps over which the learning rate rises.", BY_RECIPE)
+    seed: Annotated[Whole, Field(lt=1 << 63)] = setting(0, Role.FIXED, "It decides new weights, batches and dropout.")
+    # A search's trial is validated where it is scored, and never stops early by itself.
+    valid_every: Count = setting(
+        1000, Role.FREE | Role.SHARED, "Steps between validations. The last step is always validated and saved."
+    )
+    patience: Whole = setting(
+        0, Role.FREE | Role.SHARED, "Stop after so many validations without a new best. 0 never stops."
+    )
+    valid_tokens: Count = setting(8192, Role.FIXED, "Validation tokens for each language, rounded up to whole rows.")
+    watch: Codes = setting(None, Role.FIXED, "The languages or pairs whose loss decides what is best.", "all")
+    final_model: Literal["auto", "last", "best"] = setting(
+        "auto",
+        Role.FREE,
+        "`auto`, `last` or `best`: which checkpoint is the run's model.",
+        see="training.md#the-runs-model",
+    )
+    keep_checkpoints: Count = setting(
+        3, Role.FREE, "How many of the newest are kept, beside the best and any that is registered in MLflow."
+    )
+    compile: bool | None = setting(None, Role.FREE, "Use `torch.compile`.", "on a GPU")
+    sharded: bool | None = setting(None, Role.FREE, "Use FSDP2 in place of DDP.", "above a billion parameters")
 
     @field_validator("objectives")
     @classmethod
-    def _in_use(cls, weights: dict[Objective, float]) -> dict[Objective, float]:
+    def _in_use(cls, weights: dict[str, float]) -> dict[str, float]:
         if not any(weights.values()):
             raise ValueError("should give some objective a weight above 0")
         return {name: weights[name] for name in OBJECTIVES if weights.get(name)}
@@ -166,20 +156,39 @@ class Train(Section):
         return self
 
 
+_MEASURES = Role.FREE | Role.FIXED_IN_SEARCH | Role.SHARED
+
+
 class Evaluate(Section):
     """Measures taken during pretraining."""
 
-    retrieval: Text | None = None
-    probe: Text | None = None
-    bits_per_byte: bool = False
-    every: Count | None = None  # Default: at each validation.
-    layer: Whole | None = None
-    languages: Codes = None
-    max_examples: Annotated[Count, Field(le=100_000)] = 200
+    retrieval: Text | None = setting(
+        None,
+        _MEASURES | Role.PATH,
+        "Aligned sentences, to measure retrieval on.",
+        see="evaluation.md#during-pretraining",
+    )
+    probe: Text | None = setting(None, _MEASURES | Role.PATH, "A task's files, to measure a linear probe on.")
+    bits_per_byte: bool = setting(
+        False, _MEASURES, "Measure bits per byte on the held-out text.", "true with `model.from`"
+    )
+    every: Count | None = setting(
+        None, _MEASURES, "Steps between measures: a multiple of `train.valid_every`.", "each validation"
+    )
+    layer: Whole | None = setting(
+        None, Role.FREE | Role.FIXED_IN_SEARCH, "The block whose output is measured.", "two thirds up"
+    )
+    languages: Codes = setting(None, _MEASURES, "The languages to measure.", "the run's")
+    max_examples: Annotated[Count, Field(le=100_000)] = setting(200, _MEASURES, "Examples for each language.")
 
 
 class Job(BaseJob):
-    recipe: Literal["xlm-r", "xlm", "modern"] = "xlm-r"
+    recipe: RecipeName = setting(
+        "xlm-r",
+        Role.FIXED | Role.PREPARES,
+        "`xlm-r`, `xlm` or `modern`. It fills in the defaults that are marked *recipe*.",
+        see="recipes.md",
+    )
     data: Data
     vocab: Vocab = Vocab()
     model: ModelSettings = ModelSettings()
@@ -187,70 +196,99 @@ class Job(BaseJob):
     evaluate: Evaluate = Evaluate()
     search: Search = Search()
 
+    @property
+    def recipe_in_use(self) -> Recipe:
+        return RECIPES[self.recipe]
+
+    def flat(self) -> dict[str, Any]:
+        """Return every setting under its dotted key, with the model's shape spelled out."""
+        layers, width, heads = self.model.shape
+        return super().flat() | {"model.layers": layers, "model.width": width, "model.heads": heads}
+
     @model_validator(mode="after")
     def _with_defaults(self) -> Self:
-        """They stay marked as not set, so that they change with the settings that they follow from."""
-        implied: dict[str, dict[str, Any]] = {
-            "evaluate": {"bits_per_byte": True} if self.model.origin else {},
-            "vocab": {"kind": "bpe"} if self.vocab.codes else {},
-            "train": {"objectives": {"mlm": 1.0, "tlm": 1.0}} if self.data.parallel else {},
-        }
-        for name, defaults in [*RECIPE_DEFAULTS.get(self.recipe, {}).items(), *implied.items()]:
-            section = getattr(self, name).model_copy()
-            vars(section).update({key: value for key, value in defaults.items() if key not in section.model_fields_set})
-            vars(self)[name] = section
+        """Fill in the defaults that follow from other settings. They stay marked as unset, so they can follow again."""
+        defaults = dict(self.recipe_in_use.defaults)
+        if self.model.origin:
+            defaults["evaluate.bits_per_byte"] = True
+        if self.vocab.codes:
+            defaults["vocab.kind"] = "bpe"
+        if self.data.parallel:
+            defaults["train.objectives"] = {"mlm": 1.0, "tlm": 1.0}
+        for key, value in defaults.items():
+            section_name, name = key.split(".")
+            section = getattr(self, section_name).model_copy()
+            if name not in section.model_fields_set:
+                vars(section)[name] = value
+                vars(self)[section_name] = section
         return self
 
     @model_validator(mode="after")
     def _schedules_fit(self) -> Self:
-        train, data = self.train, self.data
-        written = {"train.lr": train.lr, "train.mask_rate": train.mask_rate, "train.batch_size": train.batch_size}
-        places = {
-            key: list(own) for key, own in (written | {"data.alpha": data.alpha}).items() if isinstance(own, dict)
-        }
-        for key, own in (places | {f"data.join_at.{code}": [place] for code, place in data.join_at.items()}).items():
+        steps = self.train.steps
+        values = {key: self.value_of(key) for key in self.keys_with(Role.SCHEDULE)}
+        places = {key: list(value) for key, value in values.items() if isinstance(value, dict)}
+        places |= {f"data.join_at.{code}": [place] for code, place in self.data.join_at.items()}
+        for key, written in places.items():
             try:
-                check_places(own, train.steps)
+                check_places(written, steps)
             except ValueError as error:
                 raise ValueError(f"{key} {error}") from None
-        if never := [code for code, place in data.join_at.items() if round(offset(place, train.steps)) >= train.steps]:
-            raise ValueError(f"data.join_at lets {never[0]} join only when the run is over")
+        for code, place in self.data.join_at.items():
+            if round(offset(place, steps)) >= steps:
+                raise ValueError(f"data.join_at lets {code} join only when the run is over")
         return self
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        if "tlm" in self.train.objectives and not self.data.parallel:
-            raise ValueError("train.objectives has tlm, which needs bitext in data.parallel")
-        if self.vocab.codes and (self.vocab.kind != "bpe" or self.vocab.size):
+    def _has_the_data_it_needs(self) -> Self:
+        needing_pairs = on_pairs(self.train.objectives)
+        if needing_pairs and not self.data.parallel:
+            raise ValueError(f"train.objectives has {needing_pairs[0]}, which needs bitext in data.parallel")
+        score = self.search.score
+        if score in ("retrieval", "probe") and not getattr(self.evaluate, score):
+            raise ValueError(f"search.score={score} needs its data in evaluate.{score}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_vocabulary(self) -> Self:
+        vocab = self.vocab
+        if vocab.codes and (vocab.kind != "bpe" or vocab.size):
             raise ValueError("vocab.codes makes a BPE vocabulary of its own size; leave out vocab.kind and vocab.size")
-        if self.model.parameters and (self.model.width or self.model.heads or self.model.origin):
-            raise ValueError("model.parameters decides the width; leave out model.width, model.heads and model.from")
-        if self.model.init and self.model.origin:
-            raise ValueError("model.init makes new weights, and model.from brings its own; leave one out")
-        if self.search.score in ("retrieval", "probe") and not getattr(self.evaluate, self.search.score):
-            raise ValueError(f"search.score={self.search.score} needs its data in evaluate.{self.search.score}")
-        if (self.vocab.extend or self.vocab.trim) and not (self.model.origin or self.vocab.origin):
+        if (vocab.extend or vocab.trim) and not (self.model.origin or vocab.origin):
             raise ValueError("vocab.extend and vocab.trim change the vocabulary of model.from, which is not given")
+        given = [source for source in (vocab.codes, vocab.origin, self.model.origin) if source]
+        if len(given) > 1:
+            raise ValueError("vocab.codes, vocab.from and model.from each bring a vocabulary; give one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_model(self) -> Self:
+        model = self.model
+        if model.parameters and (model.width or model.heads or model.origin):
+            raise ValueError("model.parameters decides the width; leave out model.width, model.heads and model.from")
+        if model.init and model.origin:
+            raise ValueError("model.init makes new weights, and model.from brings its own; leave one out")
+        return self
+
+    @model_validator(mode="after")
+    def _steps_and_rows_divide(self) -> Self:
         if (self.evaluate.every or 0) % self.train.valid_every:
             raise ValueError(f"evaluate.every should be a multiple of train.valid_every ({self.train.valid_every})")
-        if sum(map(bool, (self.vocab.codes, self.vocab.origin, self.model.origin))) > 1:
-            raise ValueError("vocab.codes, vocab.from and model.from each bring a vocabulary; give one of them")
         self.cluster.check_rows(lowest(self.train.batch_size))
+        return self
+
+    @model_validator(mode="after")
+    def _recipe_allows_it(self) -> Self:
         if self.model.origin and "recipe" not in self.model_fields_set:
             return self  # The recipe will be that model's, and the job is checked again then.
-        if self.recipe != "xlm" and ("clm" in self.train.objectives or self.model.language_embeddings):
-            raise ValueError(
-                f"{'model.language_embeddings' if self.model.language_embeddings else 'clm'} needs recipe: xlm"
-            )
+        asked = [key for key in ("model.language_embeddings", "model.local_attention") if self.value_of(key)]
+        for feature in [*asked, *self.train.objectives]:
+            offering = [name for name, recipe in RECIPES.items() if feature in recipe.features]
+            if offering and self.recipe not in offering:
+                raise ValueError(f"{feature} needs recipe: {' or '.join(offering)}")
         _, width, heads = self.model.shape
-        if self.recipe == "modern" and width // heads % 2:
+        if "modern" in self.recipe_in_use.layouts and width // heads % 2:
             raise ValueError(f"RoPE needs heads of even width, and {heads} heads in {width} have {width // heads}")
-        if self.recipe != "modern" and self.model.local_attention:
-            raise ValueError("model.local_attention needs recipe: modern")
         if self.model.local_attention == 1:
             raise ValueError("model.local_attention of 1 lets a token see only itself; use 2 or more, or 0 for none")
         return self
-
-    def flat(self) -> dict[str, Any]:
-        """With the model's shape spelled out."""
-        return super().flat() | dict(zip(("model.layers", "model.width", "model.heads"), self.model.shape, strict=True))

@@ -7,11 +7,12 @@ import numpy as np
 import xxhash
 
 from xlm_models.batch import Batch
-from xlm_models.objectives import make_batch, rarity_weights
+from xlm_models.masking import StoredRows, make_batch, rarity_weights
+from xlm_models.objectives import OBJECTIVES
 from xlm_platform.corpus.manifest import Corpus, read_counts
 from xlm_platform.corpus.token_shards import read_token_ranges
 from xlm_platform.storage.cache import Cache, Range
-from xlm_platform.stream.plan import Part, Plan, lanes_of
+from xlm_platform.stream.plan import Plan, SpanPart, lanes_of
 from xlm_platform.stream.pools import Pool
 from xlm_platform.stream.shuffle import shuffled_rows
 
@@ -25,8 +26,8 @@ class Draw:
 
     pool: Pool
     where: np.ndarray  # [steps, lanes]
-    rows: np.ndarray
-    passes: np.ndarray
+    rows: np.ndarray  # The pool's row for each cell that `where` marks.
+    passes: np.ndarray  # How often the whole pool had been read before each.
 
 
 def _in_groups(draws: Sequence[Draw], rows: int) -> Iterator[list[Draw]]:
@@ -38,18 +39,20 @@ def _in_groups(draws: Sequence[Draw], rows: int) -> Iterator[list[Draw]]:
         size += len(draw.rows)
         if size >= rows:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 
 
 def language_rows(corpus: Corpus, objective: str, sources: Sequence[str], embedded: Sequence[str]) -> np.ndarray | None:
-    """[sources, 1], or [sources, 2] for pairs: which of a model's language embeddings each source takes."""
+    """Return which of a model's language embeddings each source takes: [sources, 1], or [sources, 2] for pairs."""
     if not embedded:
         return None
     row_of = {code: row for row, code in enumerate(embedded)}
-    sides = [corpus.pairs[name].languages if objective == "tlm" else [name] for name in sources]
-    return np.array([[row_of[code] for code in own] for own in sides], np.int32)
+    if OBJECTIVES[objective].reads_pairs:
+        return np.array([[row_of[code] for code in corpus.pairs[name].languages] for name in sources], np.int32)
+    return np.array([[row_of[code]] for code in sources], np.int32)
 
 
 @dataclass(frozen=True)
@@ -64,51 +67,78 @@ class Stream:
     embedded: tuple[str, ...] = ()
 
     def batches(self, step: int) -> Iterator[Batch[np.ndarray]]:
-        """From `step` to the end of the run, in this process."""
+        """Make the batches from `step` to the end of the run, in this process."""
         for start in self.plan.span_starts(step):
             yield from self.span_batches(start)
 
     def span_batches(self, step: int) -> Iterator[Batch[np.ndarray]]:
-        """From `step` to the end of its span."""
-        plan, vocabulary = self.plan, self.corpus.vocabulary
-        lanes, weights, steps = self._lanes(step), None, {}
-        if plan.mask_alpha:
-            weights = rarity_weights(read_counts(self.cache, vocabulary.size, self.corpus.counts_path), plan.mask_alpha)
-        for part in plan.span(step):
-            if (due := part.steps >= step).any():
-                objective = part.track.objective
-                table = language_rows(self.corpus, objective, plan.sources(part.track), self.embedded)
-                for number, sources, *read in zip(
-                    part.steps[due].tolist(), part.sources[due, lanes], *self._read(part, step), strict=True
-                ):
-                    steps[number] = objective, read, None if table is None else table[sources]
-        for number, (objective, (rows, swapped), languages) in sorted(steps.items()):
-            key, rate = [plan.seed, number, _MASKS], plan.mask_rate(number)
-            yield make_batch(objective, rows, vocabulary.ids, key, lanes.start, rate, weights, languages, swapped)
+        """Make the batches from `step` to the end of its span."""
+        mask_weights = self._mask_weights()
+        by_step: dict[int, tuple[str, StoredRows]] = {}
+        for part in self.plan.span(step):
+            for number, rows in self._rows_of_steps(part, step, mask_weights):
+                by_step[number] = part.track.objective, rows
+        for number in sorted(by_step):
+            yield make_batch(*by_step[number])
 
-    def draws(self, part: Part, step: int) -> Iterator[Draw]:
-        """Where this rank's rows lie, from `step` on. Nothing is read."""
-        plan, track = self.plan, part.track
-        sources, visits = (own[part.steps >= step, self._lanes(step)] for own in (part.sources, part.visits(plan.seed)))
+    def draws(self, part: SpanPart, step: int) -> Iterator[Draw]:
+        """Find where this rank's rows lie, from `step` on. Nothing is read."""
+        plan = self.plan
+        track = part.track
+        cells = part.steps >= step, self._lanes(step)
+        sources = part.sources[cells]
+        all_visits = part.visits(plan.seed)[cells]
+        names = plan.sources(track.objective)
         for index in np.unique(sources):
-            name, where = plan.sources(track)[index], sources == index
-            if track.objective == "tlm":
+            name = names[index]
+            if track.reads_pairs:
                 pool = Pool.of_bucket(self.corpus.pairs[name], track.length)
             else:
                 pool = Pool.of_language(self.corpus.languages[name], plan.text_len)
+            where = sources == index
+            visits = all_visits[where]
             key = xxhash.xxh3_64_intdigest(f"{track.objective} {name}".encode(), plan.seed)
-            yield Draw(
-                pool, where, shuffled_rows(visits[where], pool.rows, plan.chunk_rows, key), visits[where] // pool.rows
-            )
+            yield Draw(pool, where, shuffled_rows(visits, pool.rows, plan.chunk_rows, key), visits // pool.rows)
 
-    def _read(self, part: Part, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens [steps, lanes, length], and for pairs whether each is turned around."""
-        vocabulary, draws = self.corpus.vocabulary, list(self.draws(part, step))
-        shape, length = draws[0].where.shape, draws[0].pool.length
-        rows = np.full(
-            (*shape, length if part.track.objective == "tlm" else self.plan.seq_len), vocabulary.ids.bos, np.int32
-        )
-        swapped = np.zeros(shape, bool)
+    def _mask_weights(self) -> np.ndarray | None:
+        if not self.plan.mask_alpha:
+            return None
+        counts = read_counts(self.cache, self.corpus.vocabulary.size, self.corpus.counts_path)
+        return rarity_weights(counts, self.plan.mask_alpha)
+
+    def _rows_of_steps(
+        self, part: SpanPart, step: int, mask_weights: np.ndarray | None
+    ) -> Iterator[tuple[int, StoredRows]]:
+        """Read this rank's rows of each of the part's steps from `step` on, and yield them with the step's number."""
+        is_due = part.steps >= step
+        if not is_due.any():
+            return
+        objective = part.track.objective
+        lanes = self._lanes(step)
+        sources = part.sources[is_due, lanes]
+        languages = language_rows(self.corpus, objective, self.plan.sources(objective), self.embedded)
+        tokens, swapped = self._read(part, step)
+        for index, number in enumerate(part.steps[is_due].tolist()):
+            rows = StoredRows(
+                tokens[index],
+                self.corpus.vocabulary.ids,
+                key=[self.plan.seed, number, _MASKS],
+                first_row=lanes.start,
+                mask_rate=self.plan.mask_rate(number),
+                mask_weights=mask_weights,
+                languages=None if languages is None else languages[sources[index]],
+                swapped=swapped[index],
+            )
+            yield number, rows
+
+    def _read(self, part: SpanPart, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Read the tokens [steps, lanes, length], and say for pairs whether each is turned around."""
+        draws = list(self.draws(part, step))
+        steps, lanes = draws[0].where.shape
+        length = draws[0].pool.length
+        row_length = length if part.track.reads_pairs else self.plan.seq_len  # Text may leave room for a <s>.
+        rows = np.full((steps, lanes, row_length), self.corpus.vocabulary.ids.bos, np.int32)
+        swapped = np.zeros((steps, lanes), bool)
         for group in _in_groups(draws, _TOKENS_AT_ONCE // length):
             for draw, tokens in zip(group, self._read_draws(group), strict=True):
                 rows[draw.where, -length:] = tokens

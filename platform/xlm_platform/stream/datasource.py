@@ -25,7 +25,8 @@ class SpanDatasource(Datasource):
 
     def __init__(self, stream: "ray.ObjectRef[Stream]", starts: list[int]) -> None:
         super().__init__()
-        self.stream, self.starts = stream, starts
+        self.stream = stream
+        self.starts = starts
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -41,7 +42,7 @@ def _read_span(stream: "ray.ObjectRef[Stream]", start: int) -> Iterator[pa.Table
 
 
 def ray_batches(stream: Stream, step: int) -> Iterator[Batch[np.ndarray]]:
-    """The same batches as `stream.batches(step)`."""
+    """Yield the same batches as `stream.batches(step)`, made by Ray Data tasks."""
     shared = ray.put(stream)
     starts = stream.plan.span_starts(step)
     while segment := list(itertools.islice(starts, SPANS_PER_DATASET)):

@@ -1,12 +1,12 @@
 """What every step trains on. Nothing here depends on the workers or on what ran before.
 
-A run is a list of phases, a phase a list of stages, and a stage is cut into spans of steps. A step has one track:
-an objective and a row length. Its rows come from sources, which are languages, or for TLM pairs. Row i of every step is
-lane i, and a rank has neighbouring lanes. Within a span, a source's visits are handed out lane by lane, so a rank gets
-one range of them.
+A run is a list of phases, a phase is a list of stages, and a stage is cut into spans of steps. Each step belongs to one
+track, which is an objective and a row length. Its rows come from sources, which are languages or pairs of languages.
+docs/architecture.md draws an example.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,27 +14,38 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xlm_models.objectives import OBJECTIVES
 from xlm_platform.stream.quota import quota, spread
 from xlm_platform.stream.schedule import Schedule
 
-_SPAN_TOKENS, _SHORTEST_SPAN, _LONGEST_SPAN = 1 << 23, 16, 256
-_LONGEST_CHUNK_TOKENS, _CHUNKS_PER_SPAN = 1 << 15, 2048
+_SPAN_TOKENS = 1 << 23
+_SHORTEST_SPAN = 16
+_LONGEST_SPAN = 256
+_LONGEST_CHUNK_TOKENS = 1 << 15
+_CHUNKS_PER_SPAN = 2048
 
 
 def span_length(tokens_per_step: int) -> int:
-    """Long spans make long reads, but a rank holds its share of a span in memory."""
+    """Choose the steps in a span. Long spans make long reads, but a rank holds its share of a span in memory."""
     return max(_SHORTEST_SPAN, min(_LONGEST_SPAN, _SPAN_TOKENS // tokens_per_step))
 
 
 def chunk_rows(batch_size: int, seq_len: int) -> int:
-    """Rows that are shuffled and read together: 64 KiB at scale, but never so many that a span sees few places."""
+    """Choose how many rows are shuffled and read together: 64 KiB at scale, fewer if a span would see few places."""
     span_rows = span_length(batch_size * seq_len) * batch_size
-    return max(1, min(span_rows // _CHUNKS_PER_SPAN, -(-_LONGEST_CHUNK_TOKENS // (seq_len - 1))))
+    longest = math.ceil(_LONGEST_CHUNK_TOKENS / (seq_len - 1))
+    return max(1, min(span_rows // _CHUNKS_PER_SPAN, longest))
 
 
 class Track(NamedTuple):
+    """An objective and a row length. All rows of a step have the same."""
+
     objective: str
     length: int
+
+    @property
+    def reads_pairs(self) -> bool:
+        return OBJECTIVES[self.objective].reads_pairs
 
 
 @dataclass(frozen=True)
@@ -47,9 +58,15 @@ class Stage:
     shares: dict[str, float]
     pair_shares: dict[str, float]
 
+    @property
+    def all_shares(self) -> dict[str, float]:
+        return self.shares | self.pair_shares
+
 
 @dataclass(frozen=True)
 class Phase:
+    """The steps that one value of train.steps planned. Raising it adds a phase."""
+
     span: int
     stages: list[Stage]
     lr: Schedule
@@ -65,7 +82,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Part:
+class SpanPart:
     """One track's steps within a span."""
 
     track: Track
@@ -74,23 +91,28 @@ class Part:
     sources: np.ndarray  # [steps, lanes]
 
     def visits(self, seed: int) -> np.ndarray:
-        """[steps, lanes]: for each row, how many rows of its source were handed out before it."""
+        """Return for each row [steps, lanes] how many rows of its source were handed out before it.
+
+        They are handed out lane by lane, so that a rank, which has neighbouring lanes, gets one range of them.
+        """
         # A lane takes its steps in a shuffled order, or neighbouring steps would read neighbouring text.
-        steps = np.random.default_rng([seed, self.steps[0]]).permutation(len(self.steps))
-        by_lane = self.sources[steps].T
-        counts = np.bincount(by_lane.ravel(), minlength=len(self.before))
-        numbers = np.empty(by_lane.size, np.int64)
-        offsets = np.repeat(self.before - (counts.cumsum() - counts), counts)
-        numbers[np.argsort(by_lane.ravel(), kind="stable")] = np.arange(by_lane.size) + offsets
-        return numbers.reshape(by_lane.shape).T[np.argsort(steps)]
+        step_order = np.random.default_rng([seed, self.steps[0]]).permutation(len(self.steps))
+        by_lane = self.sources[step_order].T
+        sources = by_lane.ravel()
+        counts = np.bincount(sources, minlength=len(self.before))
+        first_of_source = counts.cumsum() - counts
+        numbers = np.empty(len(sources), np.int64)
+        by_source = np.argsort(sources, kind="stable")
+        numbers[by_source] = np.arange(len(sources)) + np.repeat(self.before - first_of_source, counts)
+        return numbers.reshape(by_lane.shape).T[np.argsort(step_order)]
 
 
-Rows = dict[Track, np.ndarray]  # Of each source.
+RowCounts = dict[Track, np.ndarray]  # For each track, the rows of each source.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Steps count from 0."""
+    """The whole course of a run. Steps count from 0."""
 
     seed: int
     seq_len: int
@@ -128,10 +150,13 @@ class Plan:
 
     @property
     def highest_target_rate(self) -> float:
-        return 1.0 if "clm" in self.objectives else max(max(phase.mask_rate.values) for phase in self.phases)
+        if any(OBJECTIVES[name].causal for name in self.objectives):
+            return 1.0
+        return max(max(phase.mask_rate.values) for phase in self.phases)
 
-    def sources(self, track: Track) -> list[str]:
-        return list(self.pair_rows) if track.objective == "tlm" else self.codes
+    def sources(self, objective: str) -> list[str]:
+        """List the pairs or the languages that an objective reads."""
+        return list(self.pair_rows) if OBJECTIVES[objective].reads_pairs else self.codes
 
     def phase(self, step: int) -> Phase:
         return next(phase for phase in self.phases if step < phase.end)
@@ -149,96 +174,110 @@ class Plan:
         return self.stage(step).batch_size
 
     def span_bounds(self, step: int) -> tuple[int, int]:
-        stage, span = self.stage(step), self.phase(step).span
+        """Return the first step of the span that holds `step`, and the first of the next span."""
+        stage = self.stage(step)
+        span = self.phase(step).span
         start = step - (step - stage.start) % span
         return start, min(start + span, stage.end)
 
     def span_starts(self, step: int) -> Iterator[int]:
-        """`step`, then the first step of each later span."""
+        """Yield `step`, and then the first step of each later span."""
         while step < self.end:
             yield step
-            step = self.span_bounds(step)[1]
+            _, step = self.span_bounds(step)
 
-    def span(self, step: int) -> list[Part]:
-        (start, end), lanes = self.span_bounds(step), self.batch_size(step)
-        before, after = self._quota(start), self._quota(end)
-        counts = {track: new for track in after if (new := after[track] - before[track]).any()}
-        steps = self._turns({track: int(new.sum()) // lanes for track, new in counts.items()}, start, end)
-        return [Part(t, np.sort(steps[t]), before[t], spread(new, len(steps[t]))) for t, new in counts.items()]
+    def span(self, step: int) -> list[SpanPart]:
+        """Decide the track of each step, and the source of each row, in the span that holds `step`."""
+        start, end = self.span_bounds(step)
+        before = self._rows_before_span(start)
+        after = self._rows_before_span(end)
+        rows = {track: after[track] - before[track] for track in after}
+        step_counts = {track: int(counts.sum()) // self.batch_size(step) for track, counts in rows.items()}
+        steps = self._steps_of_tracks(step_counts, start, end)
+        return [
+            SpanPart(track, np.sort(steps[track]), before[track], spread(counts, len(steps[track])))
+            for track, counts in rows.items()
+            if counts.any()
+        ]
 
-    def _turns(self, counts: dict[Track, int], start: int, end: int) -> dict[Track, list[int]]:
-        """Which steps of a span each track gets. Objectives take turns evenly, and TLM's lengths are shuffled."""
-        owned = [[t for t, n in counts.items() if t.objective == name for _ in range(n)] for name in self.objectives]
-        turns, steps = spread(np.array(list(map(len, owned))), end - start)[:, 0], defaultdict(list)
-        for index, tracks in enumerate(owned):
-            places = np.random.default_rng([self.seed, start, index]).permutation(np.flatnonzero(turns == index))
-            for track, place in zip(tracks, places, strict=True):
-                steps[track].append(start + place)
-        return steps
-
-    def rows_before(self, step: int) -> Rows:
-        """In all steps before this one."""
+    def rows_before(self, step: int) -> RowCounts:
+        """Count the rows in all steps before this one."""
         if step == self.end:
-            return self._quota(step)
-        rows = self._quota(self.span_bounds(step)[0])
+            return self._rows_before_span(step)
+        span_start, _ = self.span_bounds(step)
+        rows = self._rows_before_span(span_start)
         for part in self.span(step):
-            rows[part.track] = part.before + np.bincount(
-                part.sources[part.steps < step].ravel(), minlength=len(part.before)
-            )
+            earlier_sources = part.sources[part.steps < step].ravel()
+            rows[part.track] = part.before + np.bincount(earlier_sources, minlength=len(part.before))
         return rows
 
     def rows_by_source(self, step: int, weight: Callable[[Track], int] = lambda _: 1) -> dict[str, int]:
-        """Before this step: each language's, then each pair's, in the objectives that the run has."""
+        """Count the rows of each language and each pair before this step, over all objectives."""
         totals: dict[str, int] = defaultdict(int)
         for track, rows in self.rows_before(step).items():
-            for source, count in zip(self.sources(track), rows.tolist(), strict=True):
+            for source, count in zip(self.sources(track.objective), rows.tolist(), strict=True):
                 totals[source] += count * weight(track)
         return dict(totals)
 
     def tokens_before(self, step: int) -> dict[str, int]:
         return self.rows_by_source(step, lambda track: track.length)
 
-    def _quota(self, step: int) -> Rows:
-        """The rows before a step that starts a span."""
-        rows = dict(self._before_stages[index := sum(stage.end <= step for stage in self.stages)])
+    def _steps_of_tracks(self, step_counts: dict[Track, int], start: int, end: int) -> dict[Track, list[int]]:
+        """Give out a span's steps. Objectives take turns evenly, and each shuffles its lengths over its turns."""
+        tracks_by_objective: dict[str, list[Track]] = {name: [] for name in self.objectives}
+        for track, count in step_counts.items():
+            tracks_by_objective[track.objective] += [track] * count
+        turn_counts = np.array([len(tracks) for tracks in tracks_by_objective.values()])
+        objective_of_step = spread(turn_counts, end - start)[:, 0]
+        steps = defaultdict(list)
+        for index, tracks in enumerate(tracks_by_objective.values()):
+            turns = np.flatnonzero(objective_of_step == index)
+            shuffled = np.random.default_rng([self.seed, start, index]).permutation(turns)
+            for track, turn in zip(tracks, shuffled, strict=True):
+                steps[track].append(start + turn)
+        return steps
+
+    def _rows_before_span(self, step: int) -> RowCounts:
+        """Count the rows before a step that starts a span, or that ends the run."""
+        index = sum(stage.end <= step for stage in self.stages)
+        rows = dict(self._rows_before_stages[index])
         return rows if step == self.end else self._with_stage(rows, self.stages[index], step)
 
     @functools.cached_property
-    def _before_stages(self) -> list[Rows]:
+    def _rows_before_stages(self) -> list[RowCounts]:
         tracks = [Track(name, length) for name in self.objectives for length in self._lengths(name)]
-        totals = [{track: np.zeros(len(self.sources(track)), np.int64) for track in tracks}]
+        totals = [{track: np.zeros(len(self.sources(track.objective)), np.int64) for track in tracks}]
         for stage in self.stages:
             totals.append(self._with_stage(totals[-1], stage, stage.end))
         return totals
 
-    def _with_stage(self, rows: Rows, stage: Stage, step: int) -> Rows:
-        """Quotas within quotas: steps go to objectives, an objective's to lengths, and a length's rows to sources."""
+    def _with_stage(self, rows: RowCounts, stage: Stage, step: int) -> RowCounts:
+        """Add a stage's rows up to `step`. Steps go to objectives, those to lengths, and their rows to sources."""
         rows = dict(rows)
-        by_objective = quota(np.array(list(self.objectives.values())), step - stage.start)
-        for name, steps in zip(self.objectives, by_objective, strict=True):
-            shares = self._shares(stage, name)
-            for length, own, count in zip(self._lengths(name), shares, quota(shares.sum(1), steps), strict=True):
-                if count:
+        steps_by_objective = quota(np.array(list(self.objectives.values())), step - stage.start)
+        for name, objective_steps in zip(self.objectives, steps_by_objective, strict=True):
+            shares_by_length = self._shares(stage, name)
+            steps_by_length = quota(shares_by_length.sum(1), objective_steps)
+            for length, shares, steps in zip(self._lengths(name), shares_by_length, steps_by_length, strict=True):
+                if steps:
                     track = Track(name, length)
-                    rows[track] = rows[track] + quota(own / own.sum(), count * stage.batch_size)
+                    rows[track] = rows[track] + quota(shares / shares.sum(), steps * stage.batch_size)
         return rows
 
     def _lengths(self, objective: str) -> list[int]:
-        return (
-            sorted({length for own in self.pair_rows.values() for length in own})
-            if objective == "tlm"
-            else [self.seq_len]
-        )
+        if not OBJECTIVES[objective].reads_pairs:
+            return [self.seq_len]
+        return sorted({length for buckets in self.pair_rows.values() for length in buckets})
 
     def _shares(self, stage: Stage, objective: str) -> np.ndarray:
-        """[lengths, sources]. Within a pair, every sentence is as likely as any other."""
-        if objective != "tlm":
+        """Return an objective's shares [lengths, sources]. Within a pair, every sentence is as likely as any other."""
+        if not OBJECTIVES[objective].reads_pairs:
             return np.array([list(stage.shares.values())])
-        rows = np.array(
-            [[own.get(length, 0) for own in self.pair_rows.values()] for length in self._lengths(objective)]
-        )
+        lengths = self._lengths(objective)
+        rows = np.array([[buckets.get(length, 0) for buckets in self.pair_rows.values()] for length in lengths])
         return rows / rows.sum(0) * list(stage.pair_shares.values())
 
 
 def lanes_of(rank: int, ranks: int, batch_size: int) -> slice:
+    """Return a rank's lanes. Lane i is row i of every step."""
     return slice(rank * batch_size // ranks, (rank + 1) * batch_size // ranks)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xlm_models.objectives import PAIR_OPENERS
+from xlm_models.masking import PAIR_OPENERS
 from xlm_platform.corpus.manifest import Language, Pair
 from xlm_platform.storage.cache import Range
 
@@ -26,13 +26,15 @@ class Pool:
 
     @classmethod
     def of_bucket(cls, pair: Pair, bucket: int) -> "Pool":
+        """Make the pool of a pair's rows of one length. In each shard they follow those of the shorter buckets."""
         length = bucket - PAIR_OPENERS
-        offsets = [
-            sum(n * (other - PAIR_OPENERS) for other, n in rows.items() if other < bucket) for rows in pair.shard_rows
-        ]
-        return cls(
-            pair.shards, np.array(offsets), np.array([rows.get(bucket, 0) * length for rows in pair.shard_rows]), length
-        )
+        offsets = []
+        sizes = []
+        for rows in pair.shard_rows:
+            shorter = [count * (other - PAIR_OPENERS) for other, count in rows.items() if other < bucket]
+            offsets.append(sum(shorter))
+            sizes.append(rows.get(bucket, 0) * length)
+        return cls(pair.shards, np.array(offsets), np.array(sizes), length)
 
     @property
     def rows(self) -> int:
@@ -40,13 +42,17 @@ class Pool:
 
     def ranges(self, rows: np.ndarray) -> Iterator[Range]:
         """Locate sorted, distinct rows, in tokens. Neighbours are read together."""
-        ends = self.sizes.cumsum().tolist()
-        stops = (self.offsets + self.sizes).tolist()
-        firsts = np.flatnonzero(np.diff(rows, prepend=-2) > 1)
-        starts, counts = rows[firsts] * self.length, np.diff(firsts, append=len(rows)) * self.length
+        ends_in_pool = self.sizes.cumsum().tolist()
+        ends_in_file = (self.offsets + self.sizes).tolist()
+        run_starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1)  # Where each run of neighbours begins.
+        starts = rows[run_starts] * self.length
+        counts = np.diff(run_starts, append=len(rows)) * self.length
         for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
             while count:
-                start %= ends[-1]
-                left = ends[shard := bisect_right(ends, start)] - start
-                yield self.paths[shard], stops[shard] - left, (size := min(count, left))
-                start, count = start + size, count - size
+                start %= ends_in_pool[-1]
+                shard = bisect_right(ends_in_pool, start)
+                left_in_shard = ends_in_pool[shard] - start
+                size = min(count, left_in_shard)
+                yield self.paths[shard], ends_in_file[shard] - left_in_shard, size
+                start += size
+                count -= size

@@ -5,7 +5,7 @@ import numpy as np
 
 @np.errstate(divide="ignore")  # A language with no share is never due.
 def quota(shares: np.ndarray, total: int) -> np.ndarray:
-    """How many of the first `total` rows each language has. No count ever falls as `total` grows.
+    """Count each language's rows among the first `total`. No count ever falls as `total` grows.
 
     This is Webster's method: a language's k-th row is due at time (k + ½) / share, and the earliest rows are taken.
     """
@@ -19,10 +19,13 @@ def quota(shares: np.ndarray, total: int) -> np.ndarray:
 
 
 def spread(counts: np.ndarray, steps: int) -> np.ndarray:
-    """The language of each row [steps, lanes], with every language's `counts` spread evenly over the steps.
+    """Return the language of each row [steps, lanes], with every language's `counts` spread evenly over the steps.
 
     A step is sorted by language. That changes no update, and leaves each rank few languages and long reads.
     """
     languages = np.repeat(np.arange(len(counts), dtype=np.uint16), counts)  # NumPy has a radix sort for 16 bits.
-    due = (np.arange(len(languages)) - (counts.cumsum() - counts)[languages] + 0.5) / counts[languages]
-    return np.sort(languages[np.argsort(due, kind="stable")].reshape(steps, -1), axis=1)
+    first_rows = counts.cumsum() - counts
+    number_in_language = np.arange(len(languages)) - first_rows[languages]
+    due = (number_in_language + 0.5) / counts[languages]
+    in_order = languages[np.argsort(due, kind="stable")]
+    return np.sort(in_order.reshape(steps, -1), axis=1)

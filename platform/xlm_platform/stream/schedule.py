@@ -18,7 +18,7 @@ class Schedule:
 
     @classmethod
     def of(cls, written: float | Mapping[str, float], start: int, end: int) -> "Schedule":
-        """A constant or a written schedule, laid over the steps from `start` to `end`."""
+        """Lay a constant or a written schedule over the steps from `start` to `end`."""
         if not isinstance(written, Mapping):
             return cls([start], [written])
         points = {start + round(offset(place, end - start)): value for place, value in written.items()}
@@ -26,4 +26,6 @@ class Schedule:
 
     def at(self, step: int) -> float:
         value = float(np.interp(step, self.steps, self.values))
-        return value * min(1.0, (self.steps[-1] + 1) / (step + 1)) ** 0.5 if self.inverse_sqrt else value
+        if self.inverse_sqrt:
+            return value * min(1.0, (self.steps[-1] + 1) / (step + 1)) ** 0.5
+        return value

@@ -7,14 +7,14 @@ _ROUNDS = 6
 
 
 def mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser: a hash of unsigned 64-bit integers."""
+    """Hash unsigned 64-bit integers, with SplitMix64's finaliser."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> 31)
 
 
 def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """Where each index lands in the permutation of range(size) that its key picks.
+    """Return where each index lands in the permutation of range(size) that its key picks.
 
     A Feistel network permutes the next power of four; what lands outside goes through it again.
     """
@@ -33,7 +33,7 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
 
 
 def shuffled_rows(visits: np.ndarray, rows: int, chunk_rows: int, key: int) -> np.ndarray:
-    """The row that each of a language's visits reads. Visits 0 to rows - 1 are the first pass, and so on."""
+    """Return the row that each of a language's visits reads. Visits 0 to rows - 1 are the first pass, and so on."""
     chunk = max(1, min(chunk_rows, rows // _LEAST_CHUNKS))
     passes, places = np.divmod(visits, rows)
     keys = mix(mix(passes.astype(np.uint64)) + np.uint64(key))

@@ -8,7 +8,7 @@ from xlm_platform.corpus.files.listing import Listed, list_files
 from xlm_platform.corpus.files.sources import RawFile
 from xlm_platform.languages.codes import as_code, halves
 from xlm_platform.settings.base import Bitext
-from xlm_platform.settings.pretraining import Data
+from xlm_platform.settings.data import Data
 from xlm_platform.storage.lines import uncompressed
 from xlm_platform.storage.location import Location
 

@@ -11,7 +11,7 @@ from xlm_platform.corpus.files.bitext import find_bitext
 from xlm_platform.corpus.files.sources import RawFile, find_text, in_languages, named_codes
 from xlm_platform.languages.codes import halves
 from xlm_platform.output.console import note
-from xlm_platform.settings.pretraining import Data
+from xlm_platform.settings.data import Data
 from xlm_platform.storage.location import Location
 
 

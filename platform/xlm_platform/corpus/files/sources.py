@@ -15,7 +15,7 @@ from xlm_platform.corpus.files.listing import Listed, list_files
 from xlm_platform.languages.codes import is_surely_a_code
 from xlm_platform.network.uris import is_uri
 from xlm_platform.settings.base import Source
-from xlm_platform.settings.pretraining import Data
+from xlm_platform.settings.data import Data
 from xlm_platform.storage.location import Location
 
 HOW_TO_NAME = "Name plain text files <language>.txt, or write [{path: FILE_OR_FOLDER, language: CODE}]."

@@ -14,7 +14,7 @@ from xlm_platform.corpus.ingest.many_files import Read
 from xlm_platform.corpus.ingest.one_file import Ingested
 from xlm_platform.corpus.text_shards import SIDES, Text
 from xlm_platform.languages.codes import matching
-from xlm_platform.settings.pretraining import Data
+from xlm_platform.settings.data import Data
 
 MAX_VALID_LINES = 10**7  # Their hashes go to every task.
 Key = tuple[str, ...]  # A language, or a pair's two in sorted order.

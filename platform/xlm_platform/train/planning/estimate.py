@@ -2,8 +2,14 @@
 
 import itertools
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from xlm_models.config import EncoderConfig
+from xlm_models.objectives import OBJECTIVES
+from xlm_platform.corpus.manifest import Corpus
+from xlm_platform.output.console import some_of
+from xlm_platform.stream.plan import Plan, Track
 from xlm_platform.train.planning.memory import memory_bytes
 from xlm_platform.train.planning.mixture import source_rows
 from xlm_platform.train.planning.run import Run
@@ -15,7 +21,7 @@ TOO_MANY_PASSES = 16
 
 @dataclass(frozen=True)
 class LanguagePlan:
-    """Of the training part, over the whole run."""
+    """A language's training text, and its use over the whole run."""
 
     tokens: int
     lines: int
@@ -28,7 +34,7 @@ class LanguagePlan:
 @dataclass(frozen=True)
 class PairPlan:
     pairs: int
-    too_long: int  # For seq_len. They are left out.
+    too_long: int  # These do not fit in a row, and are left out.
     share: float
     passes: float
 
@@ -59,68 +65,85 @@ class Estimate:
 
 
 def estimate(run: Run) -> Estimate:
-    config, plan, corpus = run.config, run.plan, run.corpus
-    sizes = source_rows(plan, corpus)
-    used = dict.fromkeys(sizes, 0) | plan.rows_by_source(plan.end)
-    passes = {name: used[name] / sizes[name] for name in used}
-    weights = [(stage.end - stage.start) * stage.batch_size for stage in plan.stages]
-    shares = {
-        name: statistics.fmean([(stage.shares | stage.pair_shares)[name] for stage in plan.stages], weights)
-        for name in used
-    }
+    plan = run.plan
+    rows_of_a_pass = source_rows(plan, run.corpus)
+    rows_used = plan.rows_by_source(plan.end)
+    passes = {name: rows_used.get(name, 0) / rows for name, rows in rows_of_a_pass.items()}
+    shares = _mean_shares(plan, rows_of_a_pass)
+    pairs = {}
+    for name in plan.pair_rows:
+        fitting = int(rows_of_a_pass[name])
+        too_long = sum(run.corpus.pairs[name].rows.values()) - fitting
+        pairs[name] = PairPlan(fitting, too_long, shares[name], passes[name])
     tokens = {track: int(rows.sum()) * track.length for track, rows in plan.rows_before(plan.end).items()}
-    mask_rate = statistics.fmean(plan.mask_rate(plan.end * part // 100) for part in range(100))
-    all_tokens = sum(language.train_tokens for language in corpus.languages.values())
-    pairs = {
-        name: PairPlan(
-            int(sizes[name]), sum(corpus.pairs[name].rows.values()) - int(sizes[name]), shares[name], passes[name]
-        )
-        for name in plan.pair_rows
-    }
+    workers = run.job.cluster.least or 1
     return Estimate(
-        parameters=config.parameters,
-        embedding_parameters=config.embedding_parameters,
+        parameters=run.config.parameters,
+        embedding_parameters=run.config.embedding_parameters,
         steps=plan.end,
         objectives=plan.objectives,
         tokens=sum(tokens.values()),
         lr=plan.peak_lr,
-        flops=sum(
-            n * config.flops_per_token(t.length, 1 if t.objective == "clm" else mask_rate) for t, n in tokens.items()
-        ),
-        cpu_memory_bytes=memory_bytes(run, run.job.cluster.least or 1, None),
-        gpu_memory_bytes=memory_bytes(run, run.job.cluster.least or 1, REFERENCE_GPU_BYTES),
-        languages={
-            code: LanguagePlan(
-                own.train_tokens,
-                own.train_lines,
-                own.train_tokens / all_tokens,
-                shares[code],
-                passes[code],
-                next((stage.start for stage in plan.stages if stage.shares[code]), None),
-            )
-            for code, own in corpus.languages.items()
-        },
+        flops=_flops(run.config, plan, tokens),
+        cpu_memory_bytes=memory_bytes(run, workers, None),
+        gpu_memory_bytes=memory_bytes(run, workers, REFERENCE_GPU_BYTES),
+        languages=_language_plans(run.corpus, plan, shares, passes),
         pairs=pairs,
-        stages=[StagePlan(s.start, s.end, s.batch_size, s.shares | s.pair_shares) for s in plan.stages],
-        warnings=_warnings(passes, pairs, plan.seq_len),
+        stages=[StagePlan(stage.start, stage.end, stage.batch_size, stage.all_shares) for stage in plan.stages],
+        warnings=_repetition_warnings(passes) + _length_warnings(pairs, plan.seq_len),
     )
 
 
-def _warnings(passes: dict[str, float], pairs: dict[str, PairPlan], seq_len: int) -> list[str]:
-    warnings = []
-    if repeated := sorted((name for name in passes if passes[name] > TOO_MANY_PASSES), key=lambda name: -passes[name]):
-        named = ", ".join(f"{name} ({passes[name]:,.0f} times)" for name in repeated[:5])
-        more = f" and {len(repeated) - 5:,} more" if len(repeated) > 5 else ""
-        warnings.append(
-            f"Repeated too often, and likely to be learned by heart: {named}{more}. "
-            "Set data.max_passes, raise data.alpha, or train for fewer steps."
+def _mean_shares(plan: Plan, names: Iterable[str]) -> dict[str, float]:
+    """Return each source's share over the whole run."""
+    rows = [(stage.end - stage.start) * stage.batch_size for stage in plan.stages]
+    by_stage = [stage.all_shares for stage in plan.stages]
+    return {name: statistics.fmean([shares[name] for shares in by_stage], rows) for name in names}
+
+
+def _flops(config: EncoderConfig, plan: Plan, tokens: dict[Track, int]) -> float:
+    mean_mask_rate = statistics.fmean(plan.mask_rate(plan.end * percent // 100) for percent in range(100))
+    total = 0.0
+    for track, count in tokens.items():
+        target_rate = 1 if OBJECTIVES[track.objective].causal else mean_mask_rate
+        total += count * config.flops_per_token(track.length, target_rate)
+    return total
+
+
+def _language_plans(
+    corpus: Corpus, plan: Plan, shares: dict[str, float], passes: dict[str, float]
+) -> dict[str, LanguagePlan]:
+    all_tokens = sum(language.train_tokens for language in corpus.languages.values())
+    return {
+        code: LanguagePlan(
+            tokens=language.train_tokens,
+            lines=language.train_lines,
+            natural_share=language.train_tokens / all_tokens,
+            share=shares[code],
+            passes=passes[code],
+            first_step=next((stage.start for stage in plan.stages if stage.shares[code]), None),
         )
-    if too_long := sum(pair.too_long for pair in pairs.values()):
-        total = too_long + sum(pair.pairs for pair in pairs.values())
-        warnings.append(
-            f"{too_long:,} of {total:,} pairs are left out, since they do not fit in train.seq_len ({seq_len})."
-        )
-    return warnings
+        for code, language in corpus.languages.items()
+    }
+
+
+def _repetition_warnings(passes: dict[str, float]) -> list[str]:
+    most_first = sorted(passes.items(), key=lambda entry: -entry[1])
+    repeated = [f"{name} ({count:,.0f} times)" for name, count in most_first if count > TOO_MANY_PASSES]
+    if not repeated:
+        return []
+    return [
+        f"Repeated too often, and likely to be learned by heart: {some_of(repeated, 5)}. "
+        "Set data.max_passes, raise data.alpha, or train for fewer steps."
+    ]
+
+
+def _length_warnings(pairs: dict[str, PairPlan], seq_len: int) -> list[str]:
+    too_long = sum(pair.too_long for pair in pairs.values())
+    if not too_long:
+        return []
+    total = too_long + sum(pair.pairs for pair in pairs.values())
+    return [f"{too_long:,} of {total:,} pairs are left out, since they do not fit in train.seq_len ({seq_len})."]
 
 
 def early_validations(run: Run) -> frozenset[int]:

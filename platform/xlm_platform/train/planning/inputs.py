@@ -16,7 +16,8 @@ from xlm_platform.output.console import note, some_of
 from xlm_platform.runtime.parallel_map import Map
 from xlm_platform.runtime.session import Runtime
 from xlm_platform.settings.base import Source
-from xlm_platform.settings.pretraining import Job, Vocab
+from xlm_platform.settings.data import Vocab
+from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage.cache import Cache, DamagedData
 from xlm_platform.storage.layout import CORPUS, DEMO_TEXT, LOGS
 from xlm_platform.storage.lease import Lease, exclusively, is_held

@@ -10,6 +10,7 @@ from xlm_platform.models.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.models.find import find_model, find_vocabulary
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.recipes import recipe_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def _agreeing(job: Job, tokenizer: Tokenizer, key: str) -> Tokenizer:
 
 
 def _with_settings_of(job: Job, config: EncoderConfig) -> Job:
-    recipe, given = config.layout.removesuffix("-xl"), job.model.model_fields_set
+    recipe, given = recipe_of(config.layout), job.model.model_fields_set
     shape = {"layers": config.layers, "width": config.width, "heads": config.heads}
     written = zip(shape.items(), job.model.shape, strict=True)
     _refuse_other(

@@ -2,13 +2,10 @@
 
 import bisect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from xlm_models.config import EncoderConfig, Layout, OptimizerConfig, local_layers_between
+from xlm_models.config import EncoderConfig, OptimizerConfig
 from xlm_models.errors import UserError
-from xlm_models.huggingface.modernbert import GLOBAL_PERIOD, GLOBAL_THETA
-from xlm_models.objectives import MASK_RATE
 from xlm_platform.corpus.manifest import Corpus
 from xlm_platform.corpus.temperature import normalised
 from xlm_platform.settings.places import highest
@@ -18,43 +15,6 @@ from xlm_platform.stream.schedule import Schedule
 from xlm_platform.train.planning.mixture import next_stages, pair_rows
 
 TRAINED_LR_FACTOR = 0.5
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Beside these, a recipe has its layout below, and some of the job file's defaults in RECIPE_DEFAULTS."""
-
-    peak_lr: Callable[[int, int, float, int], float]  # From layers, width, tokens a step, and steps.
-    warm_up_part: int = 10  # One step in so many,
-    longest_warm_up: int = 15_000  # up to this.
-    decay_share: float | None = 1.0  # The rate falls in a line over this last part of the steps. None: as step^-½.
-    mask_rate: float = MASK_RATE
-    init: str = "normal"
-    optimizer: str = "adamw"
-    adam_eps: float = 1e-6
-    opened: bool = True  # Whether a row starts with <s>.
-
-
-def _xlm_lr(layers: int, width: int, tokens: float, steps: int) -> float:
-    """1e-4 for XLM-15."""
-    return min(2e-3, 1e-4 * (1024 / width) * (12 / layers) ** 0.5)
-
-
-def _xlm_r_lr(layers: int, width: int, tokens: float, steps: int) -> float:
-    """6e-4 for base at 8,192 × 512."""
-    return min(3e-3, 6e-4 * (768 / width) * (12 / layers) ** 0.5 * (tokens / (8192 * 512)) ** 0.25)
-
-
-def _modern_lr(layers: int, width: int, tokens: float, steps: int) -> float:
-    """1e-2 at width 128, for 200 steps of 4,096 tokens."""
-    return min(2e-2, 1e-2 * (128 / width) * (tokens / 4096) ** 0.25 * (200 / max(200, steps)) ** 0.25)
-
-
-RECIPES = {
-    "xlm": Recipe(_xlm_lr, longest_warm_up=4000, decay_share=None, adam_eps=1e-8, opened=False),
-    "xlm-r": Recipe(_xlm_r_lr),
-    "modern": Recipe(_modern_lr, warm_up_part=20, decay_share=0.8, mask_rate=0.3, init="languages", optimizer="muon"),
-}
 
 
 def encoder_config(job: Job, corpus: Corpus, origin: EncoderConfig | None = None) -> EncoderConfig:
@@ -100,27 +60,13 @@ def sized(job: Job, corpus: Corpus) -> Job:
 
 
 def _new_config(job: Job) -> EncoderConfig:
-    model, (layers, width, heads) = job.model, job.model.shape
-    config = EncoderConfig(0, layers, width, heads, 4 * width, job.train.seq_len)
-    if job.recipe == "xlm":
-        return replace(config, layout="xlm", norm_eps=1e-12)
-    if job.recipe == "xlm-r":
-        layout: Layout = "xlm-r-xl" if model.size == "xl" else "xlm-r"
-        return replace(config, layout=layout)
-    window = max(8, width // 16) if model.local_attention is None else model.local_attention
-    return replace(
-        config,
-        layout="modern",
-        ffn_width=max(1, round(8 / 3 * width / 32)) * 32,  # GeGLU has three matrices, so this keeps the parameters.
-        dropout=0.0,
-        local_layers=local_layers_between(layers, GLOBAL_PERIOD) if window else (),
-        local_window=window or 128,
-        rope_theta=GLOBAL_THETA,
-    )
+    layers, width, heads = job.model.shape
+    plain = EncoderConfig(0, layers, width, heads, 4 * width, job.train.seq_len)
+    return job.recipe_in_use.encoder(plain, job.model.size, job.model.local_attention)
 
 
 def optimizer_config(job: Job) -> OptimizerConfig:
-    train, recipe = job.train, RECIPES[job.recipe]
+    train, recipe = job.train, job.recipe_in_use
     muon = (train.optimizer or recipe.optimizer) == "muon"
     if not muon and recipe.optimizer == "adamw":
         return OptimizerConfig(eps=recipe.adam_eps, weight_decay=train.weight_decay, clip_norm=train.clip_norm)
@@ -132,16 +78,14 @@ def optimizer_config(job: Job) -> OptimizerConfig:
 
 
 def initialisation(job: Job) -> str:
-    return job.model.init or RECIPES[job.recipe].init
+    return job.model.init or job.recipe_in_use.init
 
 
 def peak_lr(job: Job) -> float:
     if job.train.lr is not None:
         return highest(job.train.lr)
     layers, width, _ = job.model.shape
-    rate = RECIPES[job.recipe].peak_lr(
-        layers, width, highest(job.train.batch_size) * job.train.seq_len, job.train.steps
-    )
+    rate = job.recipe_in_use.peak_lr(layers, width, highest(job.train.batch_size) * job.train.seq_len, job.train.steps)
     return float(f"{rate * (TRAINED_LR_FACTOR if job.model.origin else 1):.2g}")
 
 
@@ -154,14 +98,14 @@ def first_plan(job: Job, corpus: Corpus) -> Plan:
         phases=[],
         objectives=normalised({str(name): weight for name, weight in train.objectives.items()}),
         pair_rows=pair_rows(job, corpus),
-        opened=RECIPES[job.recipe].opened,
+        opened=job.recipe_in_use.opened,
         mask_alpha=train.mask_alpha,
     )
     phase = Phase(
         span=span_length(rows * train.seq_len),
         stages=next_stages(job, corpus, plan),
         lr=Schedule.of(train.lr, 0, steps) if isinstance(train.lr, dict) else _lr_schedule(job, peak_lr(job), 0),
-        mask_rate=Schedule.of(train.mask_rate or RECIPES[job.recipe].mask_rate, 0, steps),
+        mask_rate=Schedule.of(train.mask_rate or job.recipe_in_use.mask_rate, 0, steps),
     )
     return replace(plan, phases=[phase])
 
@@ -182,7 +126,7 @@ def extended(plan: Plan, job: Job, corpus: Corpus) -> Plan:
 
 def _lr_schedule(job: Job, peak: float, start: int) -> Schedule:
     """A linear warm-up, and then the recipe's decay."""
-    end, warm_up, recipe = job.train.steps, job.train.warmup_steps, RECIPES[job.recipe]
+    end, warm_up, recipe = job.train.steps, job.train.warmup_steps, job.recipe_in_use
     usual = min(recipe.longest_warm_up, (end - start) // recipe.warm_up_part)
     if warm_up is None or (start and warm_up > usual):  # A short later phase must not be all warm-up.
         warm_up = usual

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from xlm_models.hardware import DTYPES, Execution, best_precision
 from xlm_models.language_prior import start_at_languages, start_at_unigram, unigram_p
+from xlm_models.losses import objective_losses
 from xlm_models.model import LanguageModel, Model
 from xlm_models.resize import carry_over
 from xlm_models.sharding import Share, local, shard
@@ -45,7 +46,9 @@ def make_step(run: Run, model: Model, ranks: int = 1) -> Step:
     train, plan = run.job.train, run.plan
     execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
     rows = -(-max(plan.batch_sizes) // ranks)
-    return Step(model, run.optimizer, execution, rows, plan.seq_len, plan.highest_target_rate)
+    return Step(
+        model, objective_losses(plan.objectives), run.optimizer, execution, rows, plan.seq_len, plan.highest_target_rate
+    )
 
 
 def new_model(run: Run) -> LanguageModel:

@@ -1,18 +1,23 @@
 """Score each objective on the held-out text of each language or pair, beside a unigram model of its training text."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
 from xlm_models import hardware
 from xlm_models.batch import IGNORED, Batch
 from xlm_models.language_prior import unigram_p
-from xlm_models.model import LanguageModel, Model
-from xlm_models.objectives import Pairs, make_batch
+from xlm_models.losses import Loss, objective_losses
+from xlm_models.masking import Pairs, StoredRows, make_batch
+from xlm_models.model import Model
+from xlm_models.objectives import OBJECTIVES
 from xlm_models.step import as_tensor, sum_over_ranks
 from xlm_platform.corpus.encode import in_buckets, pair_ends
 from xlm_platform.corpus.manifest import Language, Pair, read_counts, read_tokens
@@ -23,7 +28,7 @@ from xlm_platform.stream.plan import Track
 
 
 def _held_out_pairs(stream: Stream, pair: Pair, most_tokens: int) -> list[np.ndarray]:
-    """The rows of each bucket, each twice, to go both ways."""
+    """Return the rows of each bucket. Each comes twice, to go both ways."""
     vocabulary = stream.corpus.vocabulary
     tokens = read_tokens(stream.cache, pair.valid_path, vocabulary)
     ends = pair_ends(tokens, vocabulary.ids)
@@ -33,8 +38,11 @@ def _held_out_pairs(stream: Stream, pair: Pair, most_tokens: int) -> list[np.nda
 
 
 def _held_out_rows(stream: Stream, language: Language, most_tokens: int) -> np.ndarray:
-    vocabulary, length = stream.corpus.vocabulary, stream.plan.text_len
-    tokens = read_tokens(stream.cache, language.valid_path, vocabulary)[: -(-most_tokens // length) * length]
+    """Cut a language's held-out tokens into rows as in training. The last row is padded."""
+    vocabulary = stream.corpus.vocabulary
+    length = stream.plan.text_len
+    most_rows = math.ceil(most_tokens / length)
+    tokens = read_tokens(stream.cache, language.valid_path, vocabulary)[: most_rows * length]
     rows = np.pad(tokens, (0, -len(tokens) % length), constant_values=vocabulary.ids.pad).reshape(-1, length)
     return np.pad(rows, ((0, 0), (int(stream.plan.opened), 0)), constant_values=vocabulary.ids.bos)
 
@@ -42,24 +50,40 @@ def _held_out_rows(stream: Stream, language: Language, most_tokens: int) -> np.n
 def held_out_batches(
     stream: Stream, objective: str, name: str, most_tokens: int
 ) -> Iterator[tuple[Batch[np.ndarray], float]]:
-    """Rows as in training but padded, and the unigram loss of their targets. The masks do not depend on the seed."""
-    cache, corpus, vocabulary = stream.cache, stream.corpus, stream.corpus.vocabulary
-    ids, key = vocabulary.ids, xxhash.xxh3_64_intdigest(name.encode())
-    if objective == "tlm":
-        groups, paths = _held_out_pairs(stream, corpus.pairs[name], most_tokens), [*corpus.pairs[name].counts_paths]
+    """Yield the batches of one language or pair, each with the unigram loss of its targets.
+
+    The masks do not depend on the run's seed, so that runs compare.
+    """
+    corpus = stream.corpus
+    ids = corpus.vocabulary.ids
+    entry = OBJECTIVES[objective]
+    if entry.reads_pairs:
+        groups = _held_out_pairs(stream, corpus.pairs[name], most_tokens)
+        counts_paths = list(corpus.pairs[name].counts_paths)
     else:
-        language = corpus.languages[name]
-        groups, paths = [_held_out_rows(stream, language, most_tokens)], [language.counts_path]
-    log_p = np.log([unigram_p(read_counts(cache, vocabulary.size, path), ids, objective == "clm") for path in paths])
-    table = language_rows(corpus, objective, [name], stream.embedded)
+        groups = [_held_out_rows(stream, corpus.languages[name], most_tokens)]
+        counts_paths = [corpus.languages[name].counts_path]
+    counts = [read_counts(stream.cache, corpus.vocabulary.size, path) for path in counts_paths]
+    log_p = np.log([unigram_p(of_side, ids, entry.causal) for of_side in counts])  # [sides, V]
+    embeddings = language_rows(corpus, objective, [name], stream.embedded)
+    key = xxhash.xxh3_64_intdigest(name.encode())
     for number, rows in enumerate(groups):
         swapped = np.arange(len(rows)) % 2 == 1
-        languages = None if table is None else table.repeat(len(rows), axis=0)
-        batch = make_batch(objective, rows, ids, [key, number], languages=languages, swapped=swapped)
-        targets, sides = batch.labels != IGNORED, np.zeros_like(batch.labels)
-        if objective == "tlm":
+        languages = None if embeddings is None else embeddings.repeat(len(rows), axis=0)
+        batch = make_batch(objective, StoredRows(rows, ids, [key, number], languages=languages, swapped=swapped))
+        sides = np.zeros_like(batch.labels)
+        if entry.reads_pairs:
             sides = np.take_along_axis(Pairs.of(rows, swapped, ids).sides, np.asarray(batch.positions), 1)
-        yield replace(batch, real=batch.tokens != ids.pad), -float(log_p[sides[targets], batch.labels[targets]].sum())
+        is_target = batch.labels != IGNORED
+        unigram_loss = -float(log_p[sides[is_target], batch.labels[is_target]].sum())
+        yield replace(batch, real=batch.tokens != ids.pad), unigram_loss
+
+
+class _Group(NamedTuple):
+    """Rows of one objective and one length, from any languages or pairs."""
+
+    rows: Batch[np.ndarray]
+    cells: np.ndarray  # [B, T]: to which sum each target is added. A language or pair has PARTS of them.
 
 
 class Validation:
@@ -67,45 +91,64 @@ class Validation:
 
     def __init__(self, stream: Stream, most_tokens: int) -> None:
         plan = stream.plan
-        self.names = [(objective, name) for objective in plan.objectives for name in plan.sources(Track(objective, 0))]
         self.seq_len = plan.seq_len
-        self.unigram = [0.0] * len(self.names)
-        shapes: dict[Track, list[tuple[np.ndarray, Batch[np.ndarray]]]] = defaultdict(list)
+        self.losses = objective_losses(plan.objectives)
+        self.names = [(objective, name) for objective in plan.objectives for name in plan.sources(objective)]
+        self.unigram_losses = []
+        by_track: dict[Track, list[_Group]] = defaultdict(list)
         for index, (objective, name) in enumerate(self.names):
-            batches = list(held_out_batches(stream, objective, name, most_tokens))
-            self.unigram[index] = sum(unigram for _, unigram in batches)
-            for parts, (batch, _) in zip(_parts_of_targets([batch for batch, _ in batches]), batches, strict=True):
-                shapes[Track(objective, batch.tokens.shape[1])].append((index * PARTS + parts, batch))
-        own, self.groups = slice(stream.rank, None, stream.ranks), []
-        for cells, same_shape in (zip(*group, strict=True) for group in shapes.values()):
-            arrays = {name: np.concatenate([b.arrays()[name] for b in same_shape]) for name in same_shape[0].arrays()}
-            self.groups.append((np.concatenate(cells)[own], replace(same_shape[0], **arrays).rows(own)))
+            held_out = list(held_out_batches(stream, objective, name, most_tokens))
+            self.unigram_losses.append(sum(unigram_loss for _, unigram_loss in held_out))
+            batches = [batch for batch, _ in held_out]
+            for batch, parts in zip(batches, _parts_of_targets(batches), strict=True):
+                by_track[Track(objective, batch.tokens.shape[1])].append(_Group(batch, index * PARTS + parts))
+        of_this_rank = slice(stream.rank, None, stream.ranks)
+        self.groups = [_joined(groups, of_this_rank) for groups in by_track.values()]
 
     @torch.no_grad()
     def __call__(self, model: Model, micro_batch: int, precision: hardware.Precision) -> Scores:
-        """A language or pair with no held-out target has no score."""
-        assert isinstance(model, LanguageModel)
+        """Score the model. A language or pair with no held-out target has no score."""
         device = model.eval().device
         sums = torch.zeros(len(self.names) * PARTS, 3, dtype=torch.float64, device=device)  # Loss, hits and targets.
         with torch.compiler.set_stance("force_eager"), hardware.autocast(device, precision):
-            for cells, rows in self.groups:
-                at_once = micro_batch * self.seq_len // rows.tokens.shape[1]
-                for start in range(0, len(cells), at_once):
-                    some = slice(start, start + at_once)
-                    batch = rows.rows(some).map(lambda part: as_tensor(part).to(device))
-                    cell_of_target = as_tensor(cells[some]).to(device)[batch.labels != IGNORED]
-                    losses, hits = model.score(batch)
-                    sums.index_add_(0, cell_of_target, torch.stack([losses, hits, torch.ones_like(losses)], 1).double())
+            for group in self.groups:
+                rows_at_once = micro_batch * self.seq_len // group.rows.tokens.shape[1]
+                _add_scores(sums, model, self.losses[group.rows.objective], group, rows_at_once)
         model.train()
-        scores: Scores = {}
         totals = sum_over_ranks(sums).reshape(len(self.names), PARTS, 3).cpu().numpy()
-        for (objective, name), by_part, unigram in zip(self.names, totals, self.unigram, strict=True):
-            loss, hits_in_all, targets = by_part.sum(0).tolist()
-            if targets:
-                parts = (by_part[:, 0] / by_part[:, 2]).tolist() if targets >= PARTS else []
-                score = Score(loss / targets, hits_in_all / targets, unigram / targets, int(targets), parts)
+        scores: Scores = {}
+        for (objective, name), by_part, unigram_loss in zip(self.names, totals, self.unigram_losses, strict=True):
+            if score := _score_of(by_part, unigram_loss):
                 scores.setdefault(objective, {})[name] = score
         return scores
+
+
+def _joined(groups: Sequence[_Group], wanted: slice) -> _Group:
+    """Join groups of one shape, and keep the wanted rows."""
+    first = groups[0].rows
+    arrays: dict[str, Any] = {
+        name: np.concatenate([group.rows.arrays()[name] for group in groups]) for name in first.arrays()
+    }
+    cells = np.concatenate([group.cells for group in groups])
+    return _Group(replace(first, **arrays).rows(wanted), cells[wanted])
+
+
+def _add_scores(sums: Tensor, model: Model, loss: Loss, group: _Group, rows_at_once: int) -> None:
+    for start in range(0, len(group.cells), rows_at_once):
+        some = slice(start, start + rows_at_once)
+        batch = group.rows.rows(some).map(lambda part: as_tensor(part).to(sums.device))
+        cell_of_target = as_tensor(group.cells[some]).to(sums.device)[batch.labels != IGNORED]
+        losses, hits = loss.score(model, batch)
+        sums.index_add_(0, cell_of_target, torch.stack([losses, hits, torch.ones_like(losses)], 1).double())
+
+
+def _score_of(by_part: np.ndarray, unigram_loss: float) -> Score | None:
+    """Make a score from the sums [PARTS, 3] of loss, hits and targets."""
+    loss, hits, targets = by_part.sum(0).tolist()
+    if not targets:
+        return None
+    parts = (by_part[:, 0] / by_part[:, 2]).tolist() if targets >= PARTS else []
+    return Score(loss / targets, hits / targets, unigram_loss / targets, int(targets), parts)
 
 
 def _parts_of_targets(batches: Sequence[Batch[np.ndarray]]) -> Iterator[np.ndarray]:

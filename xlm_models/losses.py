@@ -1,0 +1,54 @@
+"""What the training step minimises. The step is given a `Loss` for each objective, and knows nothing else of them."""
+
+import pkgutil
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from xlm_models.batch import IGNORED, Batch
+from xlm_models.model import LanguageModel, Model, Term
+from xlm_models.objectives import OBJECTIVES
+
+
+class Loss(Protocol):
+    """A sum over targets. The step divides it by their number on all ranks.
+
+    It may hold a frozen second model, which the step neither updates nor saves.
+    """
+
+    trains_head: bool  # If not, the step expects no gradient for the model's head.
+
+    def count(self, batch: Batch[Tensor]) -> Tensor:
+        """Count the targets in this rank's rows."""
+
+    def terms(self, model: Model, parts: Sequence[Batch[Tensor]]) -> Sequence[Term]:
+        """Return the function that gives the loss of each micro-batch.
+
+        Every rank calls this once a step, before any backward pass. So a loss that needs the whole batch can run the
+        model over all the parts here, without gradients, and gather the results from the other ranks.
+        """
+
+    def score(self, model: Model, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
+        """For validation, return each target's loss and whether it was predicted, flat and in the order of the rows."""
+
+
+class HeadLoss:
+    """The loss that the model's own head defines: cross-entropy over the vocabulary, or a task's."""
+
+    trains_head = True
+
+    def count(self, batch: Batch[Tensor]) -> Tensor:
+        return (batch.labels != IGNORED).sum()
+
+    def terms(self, model: Model, parts: Sequence[Batch[Tensor]]) -> Sequence[Term]:
+        return [type(model).head_loss] * len(parts)
+
+    def score(self, model: Model, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
+        assert isinstance(model, LanguageModel)
+        return model.score(batch)
+
+
+def objective_losses(objectives: Iterable[str]) -> dict[str, Loss]:
+    """Make the loss of each objective, as its entry in OBJECTIVES names it."""
+    return {name: pkgutil.resolve_name(OBJECTIVES[name].loss)() for name in objectives}
