@@ -1,23 +1,26 @@
 """The platform from Python. Each command of `xlm` is a thin layer over one of these functions.
 
-A job is a YAML file, a mapping or a `Job`; overrides are strings such as "train.steps=50". A mistake in settings or
-input raises `UserError`. Heavy libraries load inside the functions that need them, so importing this is quick.
+A job is a YAML file, a mapping or a `Job`; overrides are strings such as "train.steps=50". In a mapping, a DataFrame
+or a `datasets` object can stand for a path of data. A mistake in settings or input
+raises `UserError`. Heavy libraries load inside the functions that need them, so importing this is quick.
 """
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xlm_models.errors import UserError
-from xlm_platform.network.uris import absolute, is_uri
+from xlm_platform.network.uris import is_uri
 from xlm_platform.runtime.submit import Jobs, RayJob, job_files
-from xlm_platform.settings.base import BaseJob
+from xlm_platform.settings.base import BaseJob, Checked
 from xlm_platform.settings.finetuning import FinetuneJob
-from xlm_platform.settings.load import load, load_either, load_job
+from xlm_platform.settings.load import kind_of, load, load_either, load_job
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.templates import write_template
+from xlm_platform.tables.in_memory import store_tables, with_tables_replaced
 
 if TYPE_CHECKING:
     from xlm_models.inference import Pretrained
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from xlm_platform.evaluate.command import Evaluation
     from xlm_platform.finetune.command import Finetuned
     from xlm_platform.search.command import Searched
+    from xlm_platform.tasks.summary import TaskPlan
     from xlm_platform.train.adapt import Adapted
     from xlm_platform.train.command import Trained
     from xlm_platform.train.planning.estimate import Estimate
@@ -64,7 +68,7 @@ def init(template: str = "starter", output: str | Path = "job.yaml") -> Path:
 
 def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
     """Ingest the text, learn the vocabulary and encode. What is cached is verified, and not done again."""
-    checked = load_job(job, overrides)
+    checked = _checked(Job, job, overrides)
     from xlm_platform.corpus.summary import summarise
     from xlm_platform.train.planning.inputs import prepared
 
@@ -72,9 +76,17 @@ def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
         return summarise(setup.cache, corpus, setup.passed_over)
 
 
-def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
-    """What the job would train on and cost, as a new run. Prepares the data if needed."""
-    checked = load_job(job, overrides)
+def plan(job: JobLike | FinetuneJob, overrides: Sequence[str] = ()) -> Estimate | TaskPlan:
+    """Tell what a job would train on and cost, as a new run. This prepares the data if needed.
+
+    For a fine-tuning job, tell what is read of its task.
+    """
+    if kind_of(job) is FinetuneJob:
+        task = _checked(FinetuneJob, job, overrides).task
+        from xlm_platform.tasks.summary import plan_task
+
+        return plan_task(task)
+    checked = _checked(Job, job, overrides)
     from xlm_platform.train.planning.estimate import estimate
     from xlm_platform.train.planning.inputs import new_run
 
@@ -84,7 +96,7 @@ def plan(job: JobLike, overrides: Sequence[str] = ()) -> Estimate:
 
 def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
     """Prepare if needed, then train, or resume the run of that name."""
-    checked = load_job(job, overrides)
+    checked = _checked(Job, job, overrides)
     from xlm_platform.train.command import pretrain
 
     return pretrain(checked)
@@ -92,7 +104,7 @@ def train(job: JobLike, overrides: Sequence[str] = ()) -> Trained:
 
 def tune(job: JobLike, overrides: Sequence[str] = ()) -> Searched:
     """Search the job's `search.space`, or resume that search, and write its report."""
-    checked = load_job(job, overrides)
+    checked = _checked(Job, job, overrides)
     from xlm_platform.search import command
 
     return command.tune(checked)
@@ -100,7 +112,7 @@ def tune(job: JobLike, overrides: Sequence[str] = ()) -> Searched:
 
 def finetune(job: JobLike | FinetuneJob, overrides: Sequence[str] = ()) -> Finetuned:
     """Train model.from on a task, and score each language. Seeds that are done are not run again."""
-    checked = load(FinetuneJob, job.model_dump(exclude_unset=True) if isinstance(job, Job) else job, overrides)
+    checked = _checked(FinetuneJob, job.model_dump(exclude_unset=True) if isinstance(job, Job) else job, overrides)
     from xlm_platform.finetune import command
 
     return command.finetune(checked)
@@ -109,23 +121,33 @@ def finetune(job: JobLike | FinetuneJob, overrides: Sequence[str] = ()) -> Finet
 def evaluate(
     model: str | Path,
     measure: str,
-    data: str | Path,
+    data: Any,
     layer: int | None = None,
     languages: Sequence[str] | None = None,
     lang: str | None = None,
     max_examples: int | None = None,
     baselines: Sequence[str] = (),
+    overrides: Sequence[str] = (),
 ) -> Evaluation:
-    """Score with no fine-tuning, by `retrieval`, `probe` or `loss`. `lang` is the probe's source, or the text's."""
-    from xlm_platform.evaluate import command
+    """Score with no fine-tuning, by `retrieval`, `probe` or `loss`.
 
-    path = absolute(str(data), Path.cwd())
-    return command.evaluate([str(model), *baselines], measure, path, layer, languages or None, lang, max_examples)
+    `data` is a path, a job file or tables, and `overrides` are a job's settings for it. `lang` is the probe's source
+    language, or the text's.
+    """
+    from xlm_platform.evaluate.data import data_settings
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(data) if isinstance(data, str | Path) else store_tables(data, BaseJob(storage=folder).root)
+        settings = data_settings(measure, path, overrides, languages or None, lang, max_examples)
+        from xlm_platform.evaluate import command
+
+        return command.evaluate([str(model), *baselines], measure, settings, layer, languages or None, max_examples)
 
 
 def adapt(job: JobLike, folder: str | Path, overrides: Sequence[str] = (), overwrite: bool = False) -> Adapted:
     """Export model.from with the job's trimmed or extended vocabulary, untrained."""
-    if not (checked := load_job(job, overrides)).model.origin:
+    checked = _checked(Job, job, overrides)
+    if not checked.model.origin:
         raise UserError("There is nothing to adapt. Set model.from, and vocab.trim or vocab.extend.")
     target = _local(folder)
     from xlm_platform.train.adapt import export_adapted
@@ -139,14 +161,15 @@ def demo(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> tupl
     """Pretrain a tiny model on Django's translations, and fill some masks in held-out lines."""
     from xlm_platform.demo.job import demo_job
 
-    trained = train(job := demo_job("demo", overrides, Path(folder)))
+    job = demo_job("demo", overrides, Path(folder))
+    trained = train(job)
     from xlm_platform.demo.masks import fill_held_out
 
     return trained, list(fill_held_out(load_model(trained.run), job))
 
 
 def demo_search(overrides: Sequence[str] = (), folder: str | Path = "xlm-demo") -> Searched:
-    """A small search on the demo's text."""
+    """Run a small search on the demo's text."""
     from xlm_platform.demo.job import demo_job
 
     return tune(demo_job("demo-search", overrides, Path(folder), ["search.scale=search"]))
@@ -175,7 +198,7 @@ def ui(target: str | Path = "runs", port: int = 5000, on_ready: Callable[[str], 
 
 
 def clean(target: str | Path = "runs", delete: bool = False, force: bool = False) -> Unused:
-    """The prepared data that no run or search uses, in a job file's storage or in a storage folder.
+    """List the prepared data that no run or search uses, in a job file's storage or in a storage folder.
 
     Data whose raw text is gone is kept, unless `force` is given.
     """
@@ -193,8 +216,16 @@ def submit(
 
 
 def jobs(address: str | None = None) -> Jobs:
-    """A cluster's jobs, with `list`, `get`, `logs`, `follow`, `wait` and `stop`."""
+    """Return a cluster's jobs, with `list`, `get`, `logs`, `follow`, `wait` and `stop`."""
     return Jobs(address)
+
+
+def _checked(schema: type[Checked], job: Any, overrides: Sequence[str]) -> Checked:
+    """Load a job. Tables that stand in the place of paths are stored first, and for that its storage must be known."""
+    checked = load(schema, with_tables_replaced(job, lambda _: "table"), overrides)
+    if not isinstance(job, Mapping):
+        return checked
+    return load(schema, with_tables_replaced(job, lambda tables: store_tables(tables, checked.root)), overrides)
 
 
 def _job_or_storage(target: str | Path) -> BaseJob:

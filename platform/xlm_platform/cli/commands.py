@@ -12,7 +12,7 @@ import typer
 
 from xlm_models.errors import UserError
 from xlm_platform import api
-from xlm_platform.cli import cluster, score_tables, tables
+from xlm_platform.cli import cluster, score_tables, tables, task_tables
 from xlm_platform.cli.options import (
     Folder,
     JobFile,
@@ -27,6 +27,8 @@ from xlm_platform.cli.options import (
 )
 from xlm_platform.launch.failures import GaveUp, WorkerBug
 from xlm_platform.output.console import note
+from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.load import kind_of
 
 app = typer.Typer(
     help="Pretrain multilingual encoders from raw text.",
@@ -57,7 +59,7 @@ def demo(
 
 
 def _program() -> str:
-    """How to call this command again, also when its environment is not activated."""
+    """Return how to call this command again, also when its environment is not activated."""
     return "xlm" if shutil.which("xlm") else shlex.quote(str(Path(sys.executable).with_name("xlm")))
 
 
@@ -78,8 +80,9 @@ def prepare(job: JobFile, overrides: Overrides = None, as_json: Json = False) ->
 
 @app.command(epilog=example("xlm plan job.yaml data.alpha=0.7"))
 def plan(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Show what the run will train on, and what it will cost."""
-    print_result(api.plan(job, overrides or ()), as_json, tables.show_estimate)
+    """Show what a run will train on and cost, or what is read of a task."""
+    planned = api.plan(job, overrides or ())
+    print_result(planned, as_json, task_tables.show_task_plan if kind_of(job) is FinetuneJob else tables.show_estimate)
 
 
 @app.command(epilog=example("xlm train job.yaml name=try train.steps=50"))
@@ -104,7 +107,11 @@ def finetune(job: JobFile, overrides: Overrides = None, as_json: Json = False) -
 def evaluate(
     model: Model,
     measure: Annotated[str, typer.Argument(metavar="MEASURE", help="retrieval, probe or loss.")],
-    data: Annotated[str, typer.Argument(metavar="DIR", help="Aligned files, a task's files, or plain text.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Aligned files, a task's files, text, or a job file.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="A job's settings for the data, as in task.columns.text=tweet."),
+    ] = None,
     layer: Annotated[int | None, typer.Option(help="Use the output of this block. Default: two thirds up.")] = None,
     languages: Annotated[str, typer.Option(help="Only these, as in deu,swh.")] = "",
     lang: Annotated[str | None, typer.Option(help="What the probe trains on, or the language of a text.")] = None,
@@ -113,9 +120,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score retrieval, a probe or the loss, with no fine-tuning."""
-    result = api.evaluate(
-        model, measure, data, layer, languages.replace(",", " ").split(), lang, max_examples, baseline or ()
-    )
+    codes = languages.replace(",", " ").split()
+    result = api.evaluate(model, measure, data, layer, codes, lang, max_examples, baseline or (), overrides or ())
     print_result(result, as_json, score_tables.show_evaluation)
 
 

@@ -11,7 +11,7 @@ _MOST_PLOTTED = 200
 
 @dataclass(frozen=True)
 class PreparedPair:
-    """Training and validation together."""
+    """The counts of one pair of languages, for training and validation together."""
 
     pairs: int
     tokens: int
@@ -34,36 +34,45 @@ class Prepared:
 
 
 def summarise(cache: Cache, corpus: Corpus, passed_over: list[str]) -> Prepared:
-    tallies = {name: pair.tally for name, pair in corpus.pairs.items()}
     return Prepared(
-        corpus.digest,
-        corpus.vocabulary.size,
-        (cache.root / corpus.vocabulary.folder).name,
-        {code: language.tally for code, language in corpus.languages.items()},
-        {
-            name: PreparedPair(
-                t.lines, t.tokens, t.unknown_rate, t.held_out_lines, t.dropped_lines, t.empty, t.over_limit
-            )
-            for name, t in tallies.items()
-        },
-        passed_over,
-        corpus.left_out,
+        digest=corpus.digest,
+        vocab_size=corpus.vocabulary.size,
+        vocabulary=(cache.root / corpus.vocabulary.folder).name,
+        languages={code: language.tally for code, language in corpus.languages.items()},
+        pairs={name: _prepared_pair(pair.tally) for name, pair in corpus.pairs.items()},
+        passed_over=passed_over,
+        left_out=corpus.left_out,
     )
 
 
+def _prepared_pair(tally: Tally) -> PreparedPair:
+    return PreparedPair(
+        pairs=tally.lines,
+        tokens=tally.tokens,
+        unknown_rate=tally.unknown_rate,
+        held_out_pairs=tally.held_out_lines,
+        dropped_pairs=tally.dropped_lines,
+        blank_pairs=tally.empty,
+        too_long_pairs=tally.over_limit,
+    )
+
+
+def _dropped_share(tally: Tally) -> float:
+    return 1 - tally.lines / (tally.lines + tally.dropped_lines + tally.over_limit)
+
+
 def plot(prepared: Prepared, path: Path) -> None:
-    """A row for each language, the largest first. Of very many, the largest and the smallest."""
+    """Draw a row for each language, the largest first. Of very many, draw the largest and the smallest."""
     from matplotlib.figure import Figure
 
     rows = sorted(prepared.languages.items(), key=lambda row: -row[1].tokens)
     rows[_MOST_PLOTTED // 2 : -_MOST_PLOTTED // 2] = []
+    tallies = [tally for _, tally in rows]
     panels = {
-        "tokens": [own.tokens for _, own in rows],
-        "tokens a character": [own.tokens_per_character for _, own in rows],
-        "unknown tokens, %": [100 * own.unknown_rate for _, own in rows],
-        "lines dropped, %": [
-            100 * (1 - own.lines / (own.lines + own.dropped_lines + own.over_limit)) for _, own in rows
-        ],
+        "tokens": [tally.tokens for tally in tallies],
+        "tokens a character": [tally.tokens_per_character for tally in tallies],
+        "unknown tokens, %": [100 * tally.unknown_rate for tally in tallies],
+        "lines dropped, %": [100 * _dropped_share(tally) for tally in tallies],
     }
     figure = Figure(figsize=(10, 1 + 0.18 * len(rows)), layout="constrained")
     for axes, (title, values) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):

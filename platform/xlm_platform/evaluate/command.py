@@ -1,10 +1,10 @@
 """`xlm evaluate`: load models, and score them side by side."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 
-from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
 from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.lineage import training_texts
@@ -13,8 +13,11 @@ from xlm_platform.evaluate.transfer import Results, probe, retrieval, usual_laye
 from xlm_platform.evaluate.unseen import unseen_texts
 from xlm_platform.models.find import find_model
 from xlm_platform.models.load import load_model
+from xlm_platform.output.console import note, some_of
+from xlm_platform.output.quoting import shown
+from xlm_platform.settings.data import Data
 from xlm_platform.settings.finetuning import TaskData
-from xlm_platform.tasks.dataset import load_dataset
+from xlm_platform.tasks.summary import read_and_tell
 
 
 @dataclass(frozen=True)
@@ -30,47 +33,73 @@ class Evaluation(Scored):
     left_out: dict[str, int]  # Under `loss`: the lines of each language's sample that are training text.
 
 
+Scorer = Callable[[Pretrained, int], Results]  # It takes a model and a layer.
+
+
 def evaluate(
     models: Sequence[str],
     measure: str,
-    path: str,
+    data: Data | TaskData,
     layer: int | None,
     languages: Sequence[str] | None,
-    lang: str | None,
     most: int | None,
 ) -> Evaluation:
-    """The first model is the user's, and the others are baselines."""
-    score: Callable[[Pretrained, int], Results]
+    """Score the user's model, which is the first, and the baselines after it."""
     left_out: dict[str, int] = {}
-    if measure == "retrieval":
-        aligned = load_aligned(path, languages, most)
-        score = lambda model, depth: retrieval(model, aligned, depth)  # noqa: E731
-    elif measure == "probe":
-        dataset = load_dataset(
-            TaskData.model_validate(
-                {"data": path, "languages": languages, "source": lang, "max_train": most, "max_test": most}
-            )
-        )
-        score = lambda model, depth: probe(model, dataset, depth)  # noqa: E731
-    elif measure == "loss":
-        training = {text.corpus.digest: text for name in models for text in training_texts(name)}
-        unseen = unseen_texts(path, languages, lang, most, list(training.values()))
-        texts = {code: text.lines for code, text in unseen.items() if text.lines}
-        left_out = {code: text.trained_on for code, text in unseen.items()}
-        score = lambda model, _: text_losses(model, texts, most)  # noqa: E731
+    if isinstance(data, TaskData):
+        score = _probe_scorer(data)
+    elif measure == "retrieval":
+        score = _retrieval_scorer(data, languages, most)
     else:
-        raise UserError(f"There is no measure {measure!r}. Choose retrieval, probe or loss.")
-
+        score, left_out = _loss_scorer(models, data, languages, most)
     for name in models:  # A mistyped baseline should not cost the others' results.
         find_model(name, weights=False)
 
     def scored(name: str) -> Scored:
         model = load_model(name)
-        results = score(model, depth := usual_layer(model) if layer is None else layer)
-        names = dict.fromkeys(name for own in results.values() for name in own)
-        mean = {name: statistics.fmean(own[name] for own in results.values() if name in own) for name in names}
-        return Scored(None if measure == "loss" else depth, results, mean)
+        depth = usual_layer(model) if layer is None else layer
+        results = score(model, depth)
+        return Scored(None if measure == "loss" else depth, results, _means(results))
 
-    return Evaluation(
-        **vars(scored(models[0])), baselines={name: scored(name) for name in models[1:]}, left_out=left_out
-    )
+    ours = scored(models[0])
+    return Evaluation(**vars(ours), baselines={name: scored(name) for name in models[1:]}, left_out=left_out)
+
+
+def _probe_scorer(task: TaskData) -> Scorer:
+    dataset = read_and_tell(task)
+    dataset.check()
+    return lambda model, layer: probe(model, dataset, layer)
+
+
+def _retrieval_scorer(data: Data, languages: Sequence[str] | None, most: int | None) -> Scorer:
+    aligned = load_aligned(data, languages, most)
+    _tell_sizes("sentences with their English", aligned)
+    sentence, english = next(iter(aligned.values()))[0]
+    note(f"  as in  {shown(sentence)} | {shown(english)}")
+    return lambda model, layer: retrieval(model, aligned, layer)
+
+
+def _loss_scorer(
+    models: Sequence[str], data: Data, languages: Sequence[str] | None, most: int | None
+) -> tuple[Scorer, dict[str, int]]:
+    """Return the scorer, and how many lines of each language it leaves out as training text."""
+    training = {text.corpus.digest: text for name in models for text in training_texts(name)}
+    unseen = unseen_texts(data, languages, most, list(training.values()))
+    texts = {code: text.lines for code, text in unseen.items() if text.lines}
+    _tell_sizes("lines", texts)
+    left_out = {code: text.trained_on for code, text in unseen.items()}
+    return (lambda model, _: text_losses(model, texts, most)), left_out
+
+
+def _tell_sizes(unit: str, by_language: Mapping[str, Sized]) -> None:
+    sizes = [f"{code} {len(items):,}" for code, items in by_language.items()]
+    note(f"Read {unit}: {some_of(sizes, 20)}")
+
+
+def _means(results: Results) -> dict[str, float]:
+    """Average each measure over the languages that have it."""
+    values = defaultdict(list)
+    for scores in results.values():
+        for name, value in scores.items():
+            values[name].append(value)
+    return {name: statistics.fmean(of_measure) for name, of_measure in values.items()}

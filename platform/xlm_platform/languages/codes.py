@@ -6,23 +6,47 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from xlm_models.errors import UserError
-from xlm_platform.languages.tags import distance, parse_tag
+from xlm_platform.languages.tags import distance, is_in_common_use, parse_tag
 from xlm_platform.output.quoting import escaped, quoted
 from xlm_platform.settings.fields import valid_code
 
 _CODE = re.compile(r"(?P<code>[a-z]{2,3}([_-]([A-Z][a-z]{3}|[A-Z]{2}|rom|zaw))*)(wiki.*)?")
 _COMMON_WORDS = {"all", "cc", "dev", "doc", "mix", "old", "out", "raw", "src", "tmp", "txt", "val", "web"}
+_LIKELIER_WORDS = {"bbc", "big", "ext", "max", "min", "new", "sub", "ted", "top", "zip"}  # Each is also a code.
 
 
 def as_code(name: str) -> str | None:
-    """The code, if the name is shaped like one."""
+    """Return the code in a name that is shaped like one, as sw or swwiki-latest."""
     match = _CODE.fullmatch(name)
     return match["code"] if match and name not in _COMMON_WORDS else None
 
 
 def is_surely_a_code(name: str | None) -> bool:
-    """Three bare letters could as well be bbc or ted."""
+    """Tell whether a name's shape makes it a code. Three bare letters could as well be bbc or ted."""
     return bool(name and as_code(name) and len(name) != 3)
+
+
+def is_known_code(name: str) -> bool:
+    """Tell whether a name is the code of a language in common use, and is not more likely to be a word."""
+    return bool(as_code(name)) and name not in _LIKELIER_WORDS and is_in_common_use(name)
+
+
+def is_major_code(name: str) -> bool:
+    """Tell whether a name means a language that has a code of two letters, as hau and English do."""
+    return (bool(as_code(name)) or name.lower() == "english") and len(base_language(name)) == 2
+
+
+def names_a_language(name: str) -> bool:
+    """Tell whether a name that stands alone can be taken for a language."""
+    return is_surely_a_code(name) or is_known_code(name) or is_major_code(name)
+
+
+def twins(codes: Iterable[str]) -> list[list[str]]:
+    """Group the codes that differ only in letter case and punctuation."""
+    by_letters = defaultdict(list)
+    for code in sorted(codes):
+        by_letters[re.sub(r"[\W_]", "", code).casefold()].append(code)
+    return [group for group in by_letters.values() if len(group) > 1]
 
 
 def check_code(code: str, place: str) -> str:
@@ -74,7 +98,7 @@ def chosen(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
 
 
 def embedded_as(code: str, embedded: Iterable[str]) -> str:
-    """What to call it to a model with language embeddings."""
+    """Return what a model with these language embeddings calls the language."""
     return matching(code, embedded) or code
 
 
@@ -85,5 +109,5 @@ def absent(wanted: Iterable[str] | None, among: Collection[str]) -> list[str]:
 
 
 def halves(name: str) -> list[tuple[str, str]]:
-    """Each way to read it as a pair, since a code may hold a hyphen too."""
+    """Return each way to read a name as a pair, since a code may hold a hyphen too."""
     return [(name[:at], name[at + 1 :]) for at, character in enumerate(name) if character == "-"]

@@ -30,6 +30,8 @@ def parse_tag(code: str) -> Tag:
     from langcodes.data_dicts import ALL_SCRIPTS, LIKELY_SUBTAGS
 
     name = code.partition(" ")[0]
+    if name.lower() == "english":  # It is the default source language, so a folder of that name has to be found.
+        name = "en"
     name = _ROMANISED.sub("-Latn", name)
     name = _ZAWGYI.sub(f"-{_ZAWGYI_SCRIPT}", name)
     try:
@@ -46,6 +48,13 @@ def parse_tag(code: str) -> Tag:
     variety = written.update_dict({"script": None, "territory": None}).to_tag()
     script = _SAME_SCRIPT.get(script, script) if script else None
     return Tag(_SAME_LANGUAGE.get(language, language), script, written.territory, variety)
+
+
+def is_in_common_use(code: str) -> bool:
+    """Tell whether Unicode's CLDR describes the language. It has about 1,400 of ISO's 8,000."""
+    from langcodes.data_dicts import LIKELY_SUBTAGS
+
+    return parse_tag(code).language in LIKELY_SUBTAGS
 
 
 def distance(wanted: Tag, other: Tag) -> tuple[int, int, bool] | None:

@@ -28,7 +28,7 @@ class Files(Section):
 
 
 class Source(Files):
-    """What is left out comes from the layout."""
+    """Text or examples. What is left out comes from the layout."""
 
     language: Code | None = None
     text_field: Text | None = None
@@ -36,7 +36,11 @@ class Source(Files):
 
 
 class Bitext(Files):
+    """Parallel text. What is left out comes from the path and the header."""
+
     languages: tuple[Code, Code] | None = None
+    columns: tuple[Text, Text] | None = None  # Of the two languages, in their order: names, or numbers from 1.
+    min_score: float | None = None
 
 
 Sources = Annotated[list[Source], BeforeValidator(lambda value: listed(value) or [])]

@@ -2,28 +2,55 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from xlm_models.config import TaskKind
 from xlm_platform.settings.base import BaseJob, Sources, StepSettings
-from xlm_platform.settings.fields import Code, Codes, Count, Fraction, Positive, Section, Text, Texts, Whole
+from xlm_platform.settings.fields import Code, Codes, Count, Fraction, Positive, Section, Text, Texts, Whole, listed
 from xlm_platform.settings.roles import REQUIRED, Role, setting
 
 Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman", "entity_f1"]
 
 
-# Files are free, since a fine-tuning that has begun compares their examples. So is the model, by its weights.
+# Files and the way to read them are free, since a fine-tuning that has begun compares the examples that they give.
+# So is the model, by its weights.
 _FILES = Role.FREE | Role.PATH
 _MODELS = Role.FREE | Role.PATH | Role.MODEL
 
 
+class Columns(Section):
+    """A table's columns, by name or by number from 1. Those that are left out are recognised."""
+
+    text: Annotated[Annotated[list[Text], Field(min_length=1, max_length=2)] | None, BeforeValidator(listed)] = None
+    label: Text | None = None
+    language: Text | None = None
+
+
 class TaskData(Section):
-    data: Sources = setting(
-        [], _FILES, "The task's files, whose names tell their splits.", see="evaluation.md#task-files"
-    )
+    data: Sources = setting([], _FILES, "The task's files, whose names tell their splits.", see="tasks.md")
     train: Sources = setting([], _FILES, "The training files. Each may be `{path: …, language: …}`.")
     dev: Sources = setting([], _FILES, "The same for the files that choose the epoch.")
     test: Sources = setting([], _FILES, "The same for the files that are scored.")
+    columns: Columns | None = setting(
+        None,
+        Role.FREE,
+        "As in `{text: tweet, label: mood, language: lang}`. `text` is a list for pairs.",
+        "recognised",
+        see="tasks.md#columns",
+    )
+    rename_labels: dict[Text, Text] = setting(
+        {}, Role.FREE, "Other names for labels or tags, as in `{pos: positive}`.", see="tasks.md#labels"
+    )
+    drop_labels: Texts = setting(
+        None, Role.FREE, "Labels whose rows are left out, or entity types that become `O`.", see="tasks.md#labels"
+    )
+    overlap: Literal["keep", "drop"] | None = setting(
+        None,
+        Role.FREE,
+        "`keep` or `drop` the training and dev examples that a later split repeats.",
+        "keep, but ask if they are much of a test set",
+        see="tasks.md#overlap",
+    )
     languages: Codes = setting(None, Role.FIXED, "The languages to score.", "all")
     source: Code | None = setting(None, Role.FIXED, "The language to train on.", "English")
     kind: TaskKind | None = setting(None, Role.FIXED, "`classification`, `regression` or `tagging`.", "from the files")

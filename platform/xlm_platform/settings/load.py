@@ -27,8 +27,12 @@ def load_either(path: str | Path) -> BaseJob:
     return load(kind_of(Path(path)), path)
 
 
-def kind_of(path: Path) -> type[BaseJob]:
-    return FinetuneJob if "task" in _read(path) else Job
+def kind_of(job: str | Path | Mapping[str, Any] | BaseJob) -> type[BaseJob]:
+    """Tell a fine-tuning job from a pretraining one, by its task section."""
+    if isinstance(job, BaseJob):
+        return type(job)
+    settings = _read(Path(job).expanduser()) if isinstance(job, str | Path) else job
+    return FinetuneJob if "task" in settings else Job
 
 
 def load(
@@ -37,15 +41,17 @@ def load(
     overrides: Sequence[str] = (),
     resolve: bool = True,
 ) -> Checked:
-    """A checked job from a YAML file, a mapping or a job, with `key=value` overrides on top.
+    """Return a checked job from a YAML file, a mapping or a job, with `key=value` overrides on top.
 
     `resolve` makes paths absolute, from the file that holds them, and otherwise from the working directory.
     """
     if isinstance(job, str | Path):
         path = Path(job).expanduser()
-        settings, folder = {"name": path.stem} | _read(path), path.absolute().parent
+        settings = {"name": path.stem} | _read(path)
+        folder = path.absolute().parent
     else:
-        settings, folder = job.model_dump(exclude_unset=True) if isinstance(job, BaseJob) else dict(job), Path.cwd()
+        settings = job.model_dump(exclude_unset=True) if isinstance(job, BaseJob) else dict(job)
+        folder = Path.cwd()
     given = _overridden(schema, overrides)
     if isinstance(job, str | Path) or "search.scale" in given:  # Otherwise it has been laid over already.
         settings = _with_scale(settings, _with_all(settings, given).get("search"))
@@ -54,7 +60,7 @@ def load(
 
 
 def _overridden(schema: type[BaseJob], overrides: Sequence[str]) -> dict[str, Any]:
-    """By dotted key, in the order in which they were last given."""
+    """Return the overrides' values by dotted key, in the order in which they were last given."""
     given: dict[str, Any] = {}
     for override in overrides:
         key, equals, value = override.partition("=")
@@ -97,7 +103,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _leaves(schema: type[BaseJob], key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """`model={layers: 2}` sets model.layers and leaves the rest of that section alone."""
+    """Take a section apart, so that `model={layers: 2}` leaves the rest of it alone."""
     if key in schema.sections() and isinstance(value, dict):
         yield from ((f"{key}.{inner}", leaf) for inner, leaf in value.items())
     else:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -19,7 +19,6 @@ MAX_DOCUMENT_BYTES = 1 << 24  # For a row of Parquet or a <doc>, which are no li
 BLOCK_BYTES = 1 << 22
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}
 _COMPRESSED = re.compile(r"\.(xz|gz|bz2|zstd?)$", re.IGNORECASE)
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _BOM = "\ufeff".encode()
 _MOST_STRAY_CRS = 9  # In a file that is one line, closed by LF.
 
@@ -40,10 +39,18 @@ class TextBlock:
     language: str = ""  # If the records name it.
     lengths: list[int] | None = None  # Each document's lines. None: blank lines end documents.
     translations: list[bytes] | None = None  # Of each line.
+    remarks: dict[str, int] = field(default_factory=dict)  # How many rows were skipped or joined, and why.
 
 
 def uncompressed(name: str) -> str:
+    """Return a file's name without .gz and the like."""
     return _COMPRESSED.sub("", name)
+
+
+def suffix_of(name: str) -> str:
+    """Return what follows the last dot of the uncompressed name, in lower case."""
+    _, dot, suffix = uncompressed(name).rpartition(".")
+    return suffix.lower() if dot else ""
 
 
 @contextmanager
@@ -101,21 +108,13 @@ def _lines_end_in_cr(first_block: bytes, is_whole_file: bool) -> bool:
 
 
 def numbered_lines(location: Location) -> Iterator[tuple[int, bytes, int]]:
-    """Each line's number, the line, and the offset."""
+    """Yield each line's number, the line, and how far into the stored file the reading has come."""
     for block in read_blocks(location):
         yield from zip(itertools.count(block.first), block.lines, itertools.repeat(block.offset))
 
 
-def tab_fields(line: str) -> list[str]:
-    """No quoting. But a field that a spreadsheet has quoted, with its own quotes doubled, can be nothing else."""
-    fields = line.split("\t")
-    if '""' not in line:
-        return fields
-    return [f[1:-1].replace('""', '"') if '""' in f[1:-1] and _QUOTED.fullmatch(f) else f for f in fields]
-
-
 def read_lines(location: Location) -> Iterator[str]:
-    """Each line without the white space around it."""
+    """Yield each line without the white space around it."""
     return (line.decode().strip() for block in read_blocks(location) for line in block.lines)
 
 

@@ -1,29 +1,27 @@
-"""A task's examples, by split and language."""
+"""A task's examples by split and language, as a job uses them."""
 
 import functools
 import math
-import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from xlm_models.config import Task
+from xlm_models.config import Task, TaskKind
 from xlm_models.errors import UserError
 from xlm_platform.languages.codes import absent, chosen, matching
-from xlm_platform.output.console import note
+from xlm_platform.output.console import note, some_of
+from xlm_platform.output.quoting import escaped
 from xlm_platform.settings.finetuning import TaskData
 from xlm_platform.storage.cache import key_of
-from xlm_platform.tasks.find import SPLITS, SplitFile, find_task_files
-from xlm_platform.tasks.formats import Example, TaskFile, read_task_file
+from xlm_platform.tasks import checks
+from xlm_platform.tasks.checks import Findings
+from xlm_platform.tasks.examples import Example, Split, TaskFile, labels_in
+from xlm_platform.tasks.labels import are_scores, doubt_about_classes, label_changes, relabelled, task_of
 from xlm_platform.tasks.metrics import metrics_for
+from xlm_platform.tasks.splits import DEFAULT_SOURCE, Splits, read_splits
 
-MAX_FILE_BYTES = 1 << 31  # A task is held in memory. All of MultiNLI is a quarter of this.
-MAX_LABELS = 10_000
-_MOST_SHARED, _SHORTEST_COPY = 0.2, 40  # Published sets share a few short texts between their splits.
-
-Split = dict[str, list[Example]]
+_MOST_CUT_FOR_DEV = 2000
 
 
 @dataclass(frozen=True)
@@ -34,125 +32,192 @@ class Dataset:
     train: Split
     dev: Split
     test: Split
+    findings: Findings = field(default_factory=Findings, compare=False)
 
     @functools.cached_property
     def digest(self) -> str:
-        splits = (self.train, self.dev, self.test)
-        return key_of([{code: [(e.texts, e.labels) for e in own] for code, own in split.items()} for split in splits])
+        """A hash of the examples, which fine-tunings and searches store."""
+        return key_of([self.train, self.dev, self.test])
+
+    def check(self) -> None:
+        """Raise if the files are at fault, or if the user has something to decide."""
+        if problems := self.findings.faults + self.findings.objections:
+            raise UserError(problems[0])
 
 
 def load_dataset(settings: TaskData) -> Dataset:
-    """With no dev file, a tenth of the training examples serve. With no test files, dev serves as the test."""
-    (train, dev, test), first = _read(settings)
-    source = matching(settings.source or "en", train) or (min(train) if len(train) == 1 and not settings.source else "")
-    if not source:
-        found = f"There are some in {', '.join(train)}: set task.source." if train else "Name their file in task.train."
-        raise UserError(f"The task has no training examples in {settings.source or 'English'}. {found}")
-    if settings.score_on == "dev":
-        test = dev
-    elif not test:
-        note("With no labelled test files, the dev files are the test, and dev is cut from the training examples.")
-        dev, test = {}, dev
-    if (missing := absent(settings.languages, test)) or not test:
-        raise UserError(f"The task has no labelled test or dev examples{f' in {missing[0]}' if test else ''}.")
-    if settings.languages:  # The source language stays, since the gap is measured from it.
-        train, test = ({c: own[c] for c in chosen([source, *settings.languages], own)} for own in (train, test))
+    """Read a task, tell what was noticed, and refuse one whose scores would mislead."""
+    dataset = dataset_of(read_splits(settings), settings)
+    for line in dataset.findings.notes:
+        note(escaped(line))
+    dataset.check()
+    return dataset
 
-    train = {source: train[source]} if settings.protocol == "cross-lingual" else train
-    if settings.protocol != "cross-lingual" and (untranslated := [code for code in test if not matching(code, train)]):
-        raise UserError(
-            f"{settings.protocol} needs training examples in {', '.join(untranslated[:5])}. "
-            "Add them, or set task.languages."
-        )
-    task = _task(settings.kind or first.kind, train, [dev, test])
-    dev = {code: dev.get(matching(code, dev) or code, []) for code in train}
-    for code in (code for code in train if not dev[code]):
-        train[code], dev[code] = _cut_dev(train[code])
-    if (metric := settings.metric or first.metric or metrics_for(task)[0]) not in metrics_for(task):
+
+def dataset_of(splits: Splits, settings: TaskData) -> Dataset:
+    """Choose the languages, settle the labels and the metric, and see to it that there is a dev and a test set."""
+    findings = Findings(notes=_notes_on_files(splits))
+    first = splits.first or TaskFile()
+    source, train, dev, test = _chosen_splits(splits, settings, findings)
+    kind = settings.kind or _kind(first, train)
+    changes = label_changes(labels_in(train, dev, test), kind, settings, findings.notes)
+    train, dev, test = (relabelled(split, changes) for split in (train, dev, test))
+    if source not in train or not test:
+        raise UserError("task.drop_labels leaves no examples to train on or to score.")
+    class_names = [name for label in first.class_names if (name := changes.get(label, label))]
+    task = task_of(kind, train, [dev, test], list(dict.fromkeys(class_names)))
+    _check_labels(task, train, [dev, test], splits, settings, findings)
+    metric = settings.metric or (first.metric if kind == first.kind else None) or metrics_for(task)[0]
+    if metric not in metrics_for(task) and not findings.faults:
         raise UserError(f"task.metric is {metric}, and this task has {', '.join(metrics_for(task))}.")
-    _refuse_overlap([train] if settings.score_on == "dev" else [train, dev], test)
-    limits = (settings.max_train, settings.max_test, settings.max_test)
+    train, dev = _with_dev(train, dev, findings)
+    train, dev = _settle_overlap(train, dev, test, settings, findings)
+    train = _capped(train, settings.max_train)
     return Dataset(
-        task,
-        metric,
-        source,
-        *({c: sample(own, n) for c, own in s.items()} for s, n in zip((train, dev, test), limits, strict=True)),
+        task, metric, source, train, _capped(dev, settings.max_test), _capped(test, settings.max_test), findings
     )
 
 
 def sample(items: Sequence[Example], most: int | None) -> list[Example]:
-    """Always the same places, so parallel files stay parallel."""
+    """Take at most so many, in their order. The places are always the same, so parallel files stay parallel."""
+    if most is None:
+        return list(items)
     return [items[index] for index in np.sort(np.random.default_rng(0).permutation(len(items))[:most])]
+
+
+def _capped(split: Split, most: int | None) -> Split:
+    return {code: sample(examples, most) for code, examples in split.items()}
+
+
+def _notes_on_files(splits: Splits) -> list[str]:
+    notes = [f"Not used: {name}, since {reason}." for name, reason in splits.passed_over.items()]
+    for file in splits.files:
+        if remarks := [f"{count:,} {remark}" for remark, count in file.content.remarks.items() if count]:
+            notes.append(f"{file.found.location}: {'; '.join(remarks)}.")
+    return notes + splits.notes
+
+
+def _chosen_splits(splits: Splits, settings: TaskData, findings: Findings) -> tuple[str, Split, Split, Split]:
+    """Return the source language, and the examples to train on, to choose the epoch on, and to score."""
+    train = splits.examples("train")
+    dev = splits.examples("dev")
+    test = dev if settings.score_on == "dev" else splits.examples("test")
+    source = _source(train, settings)
+    if not test and settings.score_on == "test":
+        findings.notes.append(
+            "With no labelled test files, the dev files are the test, and dev is cut from the training examples."
+        )
+        test = dev
+        dev = {}
+    if not test:
+        raise UserError("The task has no labelled test or dev examples.")
+    if missing := absent(settings.languages, test):
+        raise UserError(
+            f"The task has no labelled test or dev examples in {missing[0]}, only in {some_of(list(test))}."
+        )
+    if settings.languages:  # The source language stays, since the gap is measured from it.
+        train = _in_languages(train, [source, *settings.languages])
+        test = _in_languages(test, [source, *settings.languages])
+    if settings.protocol == "cross-lingual":
+        train = {source: train[source]}
+    elif untranslated := [code for code in test if not matching(code, train)]:
+        raise UserError(
+            f"{settings.protocol} needs training examples in {some_of(untranslated, 5)}. "
+            "Add them, or set task.languages."
+        )
+    return source, train, {code: dev[same] for code in train if (same := matching(code, dev))}, test
+
+
+def _in_languages(split: Split, languages: Sequence[str]) -> Split:
+    return {code: split[code] for code in chosen(languages, split)}
+
+
+def _source(train: Split, settings: TaskData) -> str:
+    if source := matching(settings.source or DEFAULT_SOURCE, train):
+        return source
+    if len(train) == 1 and not settings.source:
+        return min(train)
+    advice = "Name their file in task.train."
+    if train:
+        advice = (
+            f"There are some in {some_of(list(train), 50)}: set task.source. "
+            "If those are no languages, write task.train={path: FILES, language: CODE}."
+        )
+    raise UserError(f"The task has no training examples in {settings.source or 'English'}. {advice}")
+
+
+def _kind(first: TaskFile, train: Split) -> TaskKind:
+    if first.kind == "classification" and are_scores(labels_in(train)):
+        return "regression"
+    return first.kind
+
+
+def _check_labels(
+    task: Task, train: Split, scored: Sequence[Split], splits: Splits, settings: TaskData, findings: Findings
+) -> None:
+    if task.kind == "regression":
+        return
+    trained = labels_in(train)
+    if task.kind == "tagging" and settings.metric != "accuracy":
+        checks.check_tags(trained + labels_in(*scored), splits.place_of, findings)
+    if task.kind == "classification" and not settings.kind and (doubt := doubt_about_classes(trained)):
+        findings.faults.append(f"{doubt} If these are the classes, set task.kind=classification.")
+    if "-1" in trained:
+        findings.notes.append(
+            f"The label -1 is a class, with {trained['-1']:,} training rows. "
+            "If it means that a row has no label, set task.drop_labels=-1."
+        )
+    checks.check_unseen_labels(task, trained, scored, findings)
+
+
+def _with_dev(train: Split, dev: Split, findings: Findings) -> tuple[Split, Split]:
+    """Cut a tenth of the training examples of each language that has no dev file."""
+    lacking = [code for code in train if code not in dev]
+    if lacking:
+        findings.notes.append(f"Dev is a tenth of the training examples in {some_of(lacking)}.")
+    halves = {code: _cut_dev(train[code]) if code in lacking else (train[code], dev[code]) for code in train}
+    return {code: both[0] for code, both in halves.items()}, {code: both[1] for code, both in halves.items()}
 
 
 def _cut_dev(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     if len(examples) < 2:
         raise UserError("One training example is too few to cut a dev set from. Add more, or a dev file.")
-    count = min(2000, math.ceil(len(examples) / 10))
-    dev = set(np.random.default_rng(1).permutation(len(examples))[:count].tolist())
-    train = [one for index, one in enumerate(examples) if index not in dev]
-    return train, [examples[index] for index in sorted(dev)]
+    count = min(_MOST_CUT_FOR_DEV, math.ceil(len(examples) / 10))
+    places = set(np.random.default_rng(1).permutation(len(examples))[:count].tolist())
+    train = [example for index, example in enumerate(examples) if index not in places]
+    return train, [examples[index] for index in sorted(places)]
 
 
-def _task(kind: str, train: Split, others: Sequence[Split]) -> Task:
-    labels = sorted({label for own in train.values() for example in own for label in example.labels})
-    later = {label: code for split in others for code, own in split.items() for one in own for label in one.labels}
-    if kind == "regression":
-        if wrong := [
-            label for label in [*labels, *later] if not re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE]-?\d+)?", label)
-        ]:
-            raise UserError(f"The task is regression, and its label {wrong[0]!r} is no number such as 3.5.")
-        return Task("regression", ("score",))
-    if kind == "tagging":
-        return Task("tagging", tuple(labels))
-    if not 2 <= len(labels) <= MAX_LABELS or (
-        len(labels) > 10 and all(re.fullmatch(r"-?\d*\.\d+|-?\d+", x) for x in labels) and "." in "".join(labels)
-    ):
-        raise UserError(
-            f"The training examples have {len(labels):,} labels, such as {labels[0]!r}. "
-            "If they are scores, set task.kind=regression."
+def _settle_overlap(
+    train: Split, dev: Split, test: Split, settings: TaskData, findings: Findings
+) -> tuple[Split, Split]:
+    """Report the texts that splits share, and drop them if asked. The test sets stay as they were published."""
+    is_scored_on_dev = settings.score_on == "dev"
+    earlier = "train" if is_scored_on_dev else "train or dev"
+    before_test = [train] if is_scored_on_dev else [train, dev]
+    in_test = checks.shared_with(test, before_test)
+    in_dev = {} if is_scored_on_dev else checks.shared_with(dev, [train])
+    reports = [checks.describe_overlap(in_test, test, settings.score_on, earlier)] if in_test else []
+    reports += [checks.describe_overlap(in_dev, dev, "dev", "train")] if in_dev else []
+    if not reports:
+        return train, dev
+    report = f"Overlap: {'; '.join(reports)}."
+    if settings.overlap == "drop":
+        findings.notes.append(f"{report} They are dropped from the earlier split.")
+        return _without_overlap(train, dev, test, is_scored_on_dev)
+    if settings.overlap is None and in_test and checks.is_largely_shared(test, before_test):
+        findings.objections.append(
+            f"{report} Set task.overlap=drop to take them out of {earlier}, or task.overlap=keep to go on."
         )
-    if unseen := sorted(later.keys() - set(labels)):
-        raise UserError(
-            f"The dev or test examples in {later[unseen[0]]} have the label {unseen[0]!r}, and the training examples "
-            f"only {', '.join(labels[:10])}."
-        )
-    return Task("classification", tuple(labels))
+    else:
+        findings.notes.append(f"{report} task.overlap=drop takes them out of the earlier split.")
+    return train, dev
 
 
-def _read(settings: TaskData) -> tuple[list[Split], TaskFile]:
-    """The splits, and the first training file for what it says of the task."""
-    splits: dict[str, Split] = {name: defaultdict(list) for name in SPLITS}
-    first: tuple[SplitFile, TaskFile] | None = None
-    for found in find_task_files(settings):
-        if found.file.size > MAX_FILE_BYTES:
-            raise UserError(f"{found.file.location} is over {MAX_FILE_BYTES >> 30} GiB. Split it, or take a part.")
-        read = read_task_file(
-            found.file.location, settings.kind, first[1].texts if first and found.split == "test" else None
-        )
-        if not read.examples:
-            continue
-        if found.language and len({example.language for example in read.examples}) > 1:
-            note(f"Not read, since it holds translations into {found.language}: {found.file.location}")
-            continue
-        first = first or (found, read)
-        if (read.kind, read.texts) != (first[1].kind, first[1].texts):
-            raise UserError(
-                f"{first[0].file.location} and {found.file.location} are not of the same task. "
-                "Point at one task's files."
-            )
-        for example in read.examples:
-            code = example.language or found.language or settings.source or "en"
-            splits[found.split][f"{code} {found.part}".strip()].append(example)
-    return [dict(sorted(own.items())) for own in splits.values()], first[1] if first else TaskFile()
-
-
-def _refuse_overlap(used: Sequence[Split], test: Split) -> None:
-    seen = {example.texts for split in used for own in split.values() for example in own}
-    for code, own in test.items():
-        shared = sum(one.texts in seen for one in own if sum(map(len, one.texts)) > _SHORTEST_COPY)
-        if shared > _MOST_SHARED * len(own):
-            raise UserError(
-                f"{shared:,} of the {len(own):,} test examples in {code} are also in train or dev. "
-                "Keep the splits apart."
-            )
+def _without_overlap(train: Split, dev: Split, test: Split, is_scored_on_dev: bool) -> tuple[Split, Split]:
+    train = checks.without_texts_of(train, [dev, test])
+    if not is_scored_on_dev:
+        dev = checks.without_texts_of(dev, [test])
+    if emptied := [code for code, examples in train.items() if not examples]:
+        raise UserError(f"task.overlap=drop leaves no training examples in {emptied[0]}: dev and test repeat them all.")
+    return _with_dev(train, {code: examples for code, examples in dev.items() if examples}, Findings())

@@ -1,32 +1,36 @@
 """How predictions are scored. Each measure is 1 at best."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from xlm_models.config import Task
 from xlm_platform.scores.sampling import PARTS, Sample, sample_of
-from xlm_platform.tasks.formats import BIO_TAG
+from xlm_platform.tasks.tags import entities, is_entity_tag
 
 Labels = Sequence[Sequence[str]]  # For each example, one or one a word.
 
 
 def metrics_for(task: Task) -> list[str]:
-    """The usual one first."""
+    """Return the measures that fit a task, the usual one first."""
     if task.kind == "regression":
         return ["pearson", "spearman"]
     if task.kind == "tagging":
-        return ["entity_f1", "accuracy"] if all(map(BIO_TAG.fullmatch, task.labels)) else ["accuracy"]
+        return ["entity_f1", "accuracy"] if all(map(is_entity_tag, task.labels)) else ["accuracy"]
     return ["accuracy", "f1", "matthews"]
 
 
 def measure(task: Task, truth: Labels, predicted: Labels) -> dict[str, float]:
-    """`f1` is that of the second of two labels, and else the mean over labels. An undefined correlation is 0."""
+    """Compute each of the task's measures.
+
+    `f1` is that of the second of two labels, and else the mean over labels. An undefined correlation is 0.
+    """
     from scipy import stats
     from sklearn import metrics
 
-    true, guessed = (np.array([label for own in labels for label in own]) for labels in (truth, predicted))
+    true = np.array(_flat(truth))
+    guessed = np.array(_flat(predicted))
     average = {"labels": task.labels[1:] if len(task.labels) == 2 else None, "average": "macro", "zero_division": 0}
     formulas = {
         "accuracy": lambda: (true == guessed).mean(),
@@ -41,37 +45,32 @@ def measure(task: Task, truth: Labels, predicted: Labels) -> dict[str, float]:
 
 
 def sample_of_predictions(task: Task, metric: str, truth: Labels, predicted: Labels) -> Sample:
-    """Every tenth example makes a part, since many test sets are sorted by their labels."""
+    """Score parts of the examples. Every tenth example makes a part, since many test sets are sorted by label."""
     order = [index for first in range(PARTS) for index in range(first, len(truth), PARTS)]
 
     def score(part: slice) -> float:
-        return measure(task, [truth[index] for index in order[part]], [predicted[index] for index in order[part]])[
-            metric
-        ]
+        rows = order[part]
+        scores = measure(task, [truth[row] for row in rows], [predicted[row] for row in rows])
+        return scores[metric]
 
     return sample_of(len(truth), score)
 
 
 def only_answer(truth: Labels, predicted: Labels) -> str | None:
-    """The label that a model gives to everything, if it has collapsed so."""
-    true, guessed = ({label for own in labels for label in own} for labels in (truth, predicted))
-    return min(guessed) if len(guessed) == 1 < len(true) else None
+    """Return the label that a model gives to everything, if it has collapsed so."""
+    answers = set(_flat(predicted))
+    return min(answers) if len(answers) == 1 and len(set(_flat(truth))) > 1 else None
+
+
+def _flat(labels: Labels) -> list[str]:
+    return [label for of_example in labels for label in of_example]
 
 
 def _entity_f1(truth: Labels, predicted: Labels) -> float:
-    true, guessed = (
-        {(row, *entity) for row, tags in enumerate(own) for entity in _entities(tags)} for own in (truth, predicted)
-    )
+    true = _entities_by_row(truth)
+    guessed = _entities_by_row(predicted)
     return 2 * len(true & guessed) / max(1, len(true) + len(guessed))
 
 
-def _entities(tags: Sequence[str]) -> Iterator[tuple[int, int, str]]:
-    """As CoNLL's script has them: I- after another type or after O also begins one."""
-    start, kind, closed = 0, "", False
-    for index, tag in enumerate([*tags, "O"]):
-        prefix, _, own = tag.partition("-")
-        if own != kind or prefix in "BS" or closed:
-            if kind:
-                yield start, index, kind
-            start, kind = index, own
-        closed = prefix in "ES"
+def _entities_by_row(labels: Labels) -> set[tuple[int, int, int, str]]:
+    return {(row, *entity) for row, tags in enumerate(labels) for entity in entities(tags)}

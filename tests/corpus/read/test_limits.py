@@ -9,10 +9,10 @@ from pyarrow import parquet
 from tests.corpus.helpers import prepare_files, write_files
 from xlm_models.errors import UserError
 from xlm_platform.corpus.files.find import find
-from xlm_platform.corpus.read import parquet as parquet_rows
 from xlm_platform.corpus.read.readers import READERS
 from xlm_platform.settings.load import load_job
 from xlm_platform.storage.location import Location
+from xlm_platform.tables import parquet as parquet_rows
 
 MIB = 1 << 20
 POOLS = []

@@ -11,7 +11,7 @@ DEMO = "demo://"  # In a job, in the place of a path.
 
 
 def write_demo_text(folder: Location) -> None:
-    """As `<code>.txt`. A file that is there stays."""
+    """Write each language's text as `<code>.txt`. A file that is there stays."""
     there = {file.base_name for file in folder.children()}
     for code, catalogues in _catalogues().items():
         if f"{code}.txt" not in there and (documents := _messages(code, catalogues)):
@@ -24,14 +24,16 @@ def _catalogues() -> dict[str, list[Path]]:
         raise UserError(
             "The demo reads its text from Django. Install the `demo` extra, or run: pip install django polib"
         )
-    root, by_code = Path(django.origin).parent, defaultdict(list)
-    for path in sorted(path for app in ("conf", "contrib/*") for path in root.glob(f"{app}/locale/*/LC_MESSAGES/*.po")):
+    root = Path(django.origin).parent
+    paths = [path for app in ("conf", "contrib/*") for path in root.glob(f"{app}/locale/*/LC_MESSAGES/*.po")]
+    by_code = defaultdict(list)
+    for path in sorted(paths):
         by_code[path.parents[1].name].append(path)
     return by_code
 
 
 def _messages(code: str, catalogues: list[Path]) -> list[str]:
-    """Each is a document, with a line for each of its plural forms."""
+    """Return each message as a document, with a line for each of its plural forms."""
     import polib
 
     documents: dict[str, None] = {}

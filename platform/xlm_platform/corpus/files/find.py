@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.files.bitext import find_bitext
-from xlm_platform.corpus.files.sources import RawFile, find_text, in_languages, named_codes
+from xlm_platform.corpus.files.listing import Listed
+from xlm_platform.corpus.files.raw_file import RawFile
+from xlm_platform.corpus.files.sources import find_text, in_languages, named_codes
 from xlm_platform.languages.codes import halves
-from xlm_platform.output.console import note
+from xlm_platform.output.console import note, some_of
+from xlm_platform.output.quoting import escaped
 from xlm_platform.settings.data import Data
 from xlm_platform.storage.location import Location
 
@@ -38,24 +41,32 @@ def find(data: Data, storage: str, complete: bool = True) -> Found:
     ignore = {storage, *(file.location.name for file in valid)}
     ignore |= {source.path for source in data.parallel} - {source.path for source in data.text}
     text, passed_over = find_text(data.text, data, "data.text", ignore)
-    if both := {file.location.name for file in text} & {file.location.name for file in valid}:
+    if both := _names(text) & _names(valid):
         raise UserError(f"{min(both)} is in both data.text and data.valid. Take it out of one.")
-    named = named_codes(text)
-    parallel, beside_bitext = find_bitext(data, named)
-    named |= {code for file in parallel for code in file.languages}
+    parallel, beside_bitext = find_bitext(data, named_codes(text))
+    codes = named_codes([*text, *parallel])
     if complete and all(file.languages for file in text):
-        check_codes(data, named)
-    used = {one.location.name for file in [*text, *valid, *parallel] for one in file.files}
+        check_codes(data, codes)
+    unused = {*passed_over, *beside_valid, *beside_bitext} - _names([*text, *valid, *parallel])
     text, valid, parallel = (in_languages(files, data.languages) for files in (text, valid, parallel))
-    found = Found(text, valid, parallel, sorted({*passed_over, *beside_valid, *beside_bitext} - used), named)
-    listed = [one for file in found.files for one in file.files]
-    for one in listed:
-        one.check_exists()
-    with ThreadPoolExecutor(32) as threads:  # On object storage a stamp takes a request, so those overlap.
-        list(threads.map(lambda one: one.stamp, (one for one in listed if not one.location.is_local)))
+    found = Found(text, valid, parallel, sorted(unused), codes)
+    _stamp([side for file in found.files for side in file.files])
     if complete:
         _refuse_empty_languages(text)
     return found
+
+
+def _names(files: Sequence[RawFile]) -> set[str]:
+    return {side.location.name for file in files for side in file.files}
+
+
+def _stamp(files: Sequence[Listed]) -> None:
+    """Check that the files exist. On object storage a stamp takes a request, so those are made together."""
+    for file in files:
+        file.check_exists()
+    remote = [file for file in files if not file.location.is_local]
+    with ThreadPoolExecutor(32) as threads:
+        list(threads.map(lambda file: file.stamp, remote))
 
 
 def _refuse_empty_languages(text: Sequence[RawFile]) -> None:
@@ -66,10 +77,22 @@ def _refuse_empty_languages(text: Sequence[RawFile]) -> None:
         raise no_text(empty[0].location, empty[0].languages[0])
 
 
-def tell_passed_over(names: Sequence[str]) -> None:
-    if names:
-        more = f" and {len(names) - 5:,} more (`xlm prepare --json` lists all)" if len(names) > 5 else ""
-        note(f"Not read, since they are no training text by their names: {', '.join(names[:5])}{more}")
+def tell_passed_over(names: Sequence[str], for_training: bool = True) -> None:
+    if not names:
+        return
+    purpose = "training text" if for_training else "text to score"
+    hint = " (`xlm prepare --json` lists all)" if for_training and len(names) > 5 else ""
+    note(f"Not read, since they are no {purpose} by their names: {escaped(some_of(names, 5))}{hint}")
+
+
+def tell_odd_names(files: Sequence[RawFile]) -> None:
+    """Name the files whose language had to be taken from a name that is no code."""
+    odd = [f"{file.location} as {file.guess or file.languages[0]}" for file in files if file.has_odd_name]
+    if odd:
+        note(
+            f"The language is taken from a name that is no known code: {escaped(some_of(odd))}. "
+            "To change it, set data.aliases or write {path: PATH, language: CODE}."
+        )
 
 
 def no_text(file: Location, language: str) -> UserError:
@@ -77,7 +100,7 @@ def no_text(file: Location, language: str) -> UserError:
 
 
 def check_codes(data: Data, present: set[str]) -> None:
-    """A misspelt code would otherwise do nothing, in silence."""
+    """Refuse a language that the settings name and the text lacks. It would otherwise do nothing, in silence."""
 
     def is_pair(name: str) -> bool:
         return any(set(pair) <= present for pair in halves(name))

@@ -11,6 +11,7 @@ from pathlib import Path
 from pyarrow import fs
 
 from xlm_models.errors import UserError
+from xlm_platform.corpus.files.hub import HUB, fetched
 from xlm_platform.storage.location import Location
 
 
@@ -23,6 +24,11 @@ class Listed:
     matched: bool = True  # By the path or the glob itself, not by lying in a folder that is.
     named: bool = False  # Outright.
 
+    @property
+    def above(self) -> str:
+        """The name of the last folder that the user wrote out."""
+        return self.location.path.split("/")[-len(self.folders) - 2]
+
     @functools.cached_property
     def stamp(self) -> tuple[str, int, int, str]:
         """What a file is recognised by once its content has been hashed."""
@@ -34,27 +40,36 @@ class Listed:
 
 
 def list_files(path: str, key: str) -> list[Listed]:
-    """Folders are searched to any depth. Hidden files and folders are left out. `key` is the setting, for messages."""
+    """List a file, or the files of a folder or a glob to any depth, but no hidden ones. `key` is for messages."""
+    if path.startswith(HUB):
+        path = fetched(path)
     root = Location.of(path)
     if root.exists() and not root.is_folder():
         return [_listed(root, root.info(), named=True)]
-    matches = [root] if root.exists() else []
-    if not matches and (glob := re.fullmatch(r"([^*?\[]*)/([^/]*[*?\[].*)", path)):
-        root = Location.of(glob[1] or "/")
-        matches = list(_glob(root, glob[2].strip("/").split("/")))
+    root, matches = (root, [root]) if root.exists() else _glob_matches(path)
     if not matches:
         raise UserError(
             f"{key} points at {Location.of(path)}, which does not exist. Paths in a job file count from it."
         )
     found = {}
     for match in matches:
-        folder = match.is_folder()
-        for info in _walk(match) if folder else [match.info()]:
+        is_folder = match.is_folder()
+        for info in _walk(match) if is_folder else [match.info()]:
             *folders, name = info.path.removeprefix(root.path).strip("/").split("/")
-            if info.type != fs.FileType.Directory and not any(part[0] in ".~" for part in (*folders, name)):
+            is_hidden = any(part[0] in ".~" for part in (*folders, name))
+            if info.type != fs.FileType.Directory and not is_hidden:
                 location = root / "/".join([*folders, name])
-                found[info.path] = _listed(location, info, tuple(folders), matched=not folder)
+                found[info.path] = _listed(location, info, tuple(folders), matched=not is_folder)
     return [found[name] for name in sorted(found)]
+
+
+def _glob_matches(path: str) -> tuple[Location, list[Location]]:
+    """Return the folder in which a glob's pattern begins, and what the pattern matches."""
+    glob = re.fullmatch(r"(?P<folder>[^*?\[]*)/(?P<pattern>[^/]*[*?\[].*)", path)
+    if not glob:
+        return Location.of(path), []
+    root = Location.of(glob["folder"] or "/")
+    return root, list(_glob(root, glob["pattern"].strip("/").split("/")))
 
 
 def _revision(file: Location) -> str:
@@ -67,7 +82,7 @@ def _revision(file: Location) -> str:
 
 
 def _walk(folder: Location) -> list[fs.FileInfo]:
-    """pyarrow's own search would pass over a link to nothing in silence."""
+    """List all below a folder. pyarrow's own search would pass over a link to nothing in silence."""
     if not folder.is_local:
         return folder.filesystem.get_file_info(fs.FileSelector(folder.path, recursive=True))
     paths = []

@@ -1,11 +1,11 @@
 """Many small files are read in bundles, so that they share shards in place of getting six stored files each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xlm_platform.corpus.files.listing import Listed
-from xlm_platform.corpus.files.sources import RawFile
+from xlm_platform.corpus.files.raw_file import PLAIN_FORMATS, RawFile
 from xlm_platform.corpus.ingest.fingerprint import fingerprint_of
 from xlm_platform.corpus.read.readers import READERS
 from xlm_platform.runtime.parallel_map import Map, MapStage, fill
@@ -49,7 +49,7 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """Those of a group of files, stored under their stamps."""
+    """The fingerprints of a group of files, stored under their stamps."""
 
     digests: list[str]
 
@@ -116,7 +116,7 @@ def _by_kind(files: Iterable[RawFile]) -> list[list[RawFile]]:
 
 
 def _cut(files: Sequence[RawFile], hash_of: Callable[[RawFile], str]) -> Iterator[list[RawFile]]:
-    """Each file's own hash decides whether a group ends with it, so one more file changes only one group."""
+    """Cut files into groups. Each file's hash decides whether one ends with it, so a new file changes one group."""
     group = []
     for file in files:
         group.append(file)
@@ -129,7 +129,7 @@ def _cut(files: Sequence[RawFile], hash_of: Callable[[RawFile], str]) -> Iterato
 
 def _ending_its_last_document(file: RawFile) -> Iterator[TextBlock]:
     yield from READERS[file.format](file)
-    if file.format == "text":
+    if file.format in PLAIN_FORMATS:
         yield TextBlock([b""], file.size)
 
 
@@ -137,4 +137,5 @@ def _joined(blocks: Sequence[TextBlock], offset: int) -> TextBlock:
     lines = [line for block in blocks for line in block.lines]
     lengths = [length for block in blocks for length in block.lengths or ()]
     translations = [line for block in blocks for line in block.translations or ()]
-    return TextBlock(lines, offset, blocks[0].language, lengths or None, translations or None)
+    remarks = sum((Counter(block.remarks) for block in blocks if block.remarks), Counter[str]())
+    return TextBlock(lines, offset, blocks[0].language, lengths or None, translations or None, remarks)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import xxhash
 
-from xlm_platform.corpus.files.sources import RawFile
+from xlm_platform.corpus.files.raw_file import RawFile
 from xlm_platform.corpus.read.readers import READERS
 from xlm_platform.storage.cache import key_of
 from xlm_platform.storage.lines import TextBlock
@@ -20,6 +20,9 @@ class Fingerprint:
 
     def passing(self, blocks: Iterable[TextBlock]) -> Iterator[TextBlock]:
         for block in blocks:
+            if not block.lines:  # It only carries remarks.
+                yield block
+                continue
             self._hashes[f"lines {block.language}"].update(b"\n".join([*block.lines, b""]))
             self._hashes[f"translations {block.language}"].update(b"\n".join([*(block.translations or ()), b""]))
             self._hashes[f"lengths {block.language}"].update(np.array(block.lengths or (), "<i8").tobytes())

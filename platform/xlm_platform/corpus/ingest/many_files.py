@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xlm_platform.corpus.files.sources import RawFile
+from xlm_platform.corpus.files.raw_file import RawFile
 from xlm_platform.corpus.ingest.bundles import Bundle, bundled, files_to_bundle, fingerprint_files
 from xlm_platform.corpus.ingest.one_file import Ingested, already_ingested, finished_rounds, ingest
 from xlm_platform.corpus.read.readers import READERS
@@ -42,7 +42,7 @@ def ingest_all(files: Sequence[RawFile | Bundle], cache: Cache, run: Map) -> Res
     rounds: dict[int, list[int]] = defaultdict(list)
 
     def bytes_read(index: int) -> int:
-        rounds[index] += [one.offset for one in finished_rounds(cache, files[index], len(rounds[index]))]
+        rounds[index] += [finished.offset for finished in finished_rounds(cache, files[index], len(rounds[index]))]
         return max(rounds[index], default=0)
 
     _refuse_huge_record([files[index] for index, found in known.items() if found is None])

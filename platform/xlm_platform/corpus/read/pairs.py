@@ -1,83 +1,98 @@
 """The readers of bitext."""
 
 import itertools
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.files.sources import RawFile
-from xlm_platform.languages.codes import check_code
-from xlm_platform.storage.lines import BLOCK_BYTES, TextBlock, numbered_lines, tab_fields
+from xlm_platform.corpus.files.pair_columns import open_bitext, score_column
+from xlm_platform.corpus.files.raw_file import RawFile
+from xlm_platform.corpus.read.records import encoded
+from xlm_platform.output.quoting import quoted
+from xlm_platform.storage.lines import BLOCK_BYTES, TextBlock, numbered_lines
+from xlm_platform.tables.table import Table, value_of
 
 _PAIR_COST = 64  # Short pairs take memory too.
 
+Pair = tuple[bytes, bytes, int]  # The two sides, and how far the reading has come.
+
 
 def read_opus(file: RawFile) -> Iterator[TextBlock]:
-    def pairs() -> Iterator[tuple[bytes, bytes, int]]:
-        counts = [0, 0]
-        for both in itertools.zip_longest(*(numbered_lines(side.location) for side in file.files)):
-            if None not in both:
-                counts = [both[0][0], both[1][0]]
-                yield both[0][1], both[1][1], both[0][2]
-            elif (extra := both[both[0] is None])[1].strip():  # Blank lines at the end of one file do no harm.
-                counts[both[0] is None] = extra[0]
-        if counts[0] != counts[1]:
-            one, other = (
-                f"{side.location} has {count:,} lines" for side, count in zip(file.files, counts, strict=True)
-            )
-            raise UserError(
-                f"{one} and {other}, so they are not aligned. Line N of one must translate line N of the other."
-            )
-
-    return _pair_blocks(file, pairs())
+    """Read two files whose lines correspond."""
+    return _pair_blocks(file, _aligned_lines(file))
 
 
-def read_tsv(file: RawFile) -> Iterator[TextBlock]:
-    """Two columns, or WikiMatrix's three with a score first. No quoting."""
+def read_pair_table(file: RawFile) -> Iterator[TextBlock]:
+    """Read a table with a column for each language, without the rows that score below the file's threshold."""
+    if not file.columns:  # It has no rows.
+        return
+    table = open_bitext(file.location, file.languages, file.columns)
+    scores = None if file.min_score is None else score_column(open_bitext(file.location, file.languages, file.columns))
+    remarks = Counter[str]()
 
-    def pairs() -> Iterator[tuple[bytes, bytes, int]]:
-        columns = 0
-        for number, line, offset in numbered_lines(file.location):
-            fields = [field.encode() for field in tab_fields(line.decode())]
-            while len(fields) > (columns or 2) and not fields[-1].strip():
-                fields.pop()
-            if not line.strip():
+    def pairs() -> Iterator[Pair]:
+        wanted = {*file.columns, *(column.partition(".")[0] for column in file.columns), scores or ""}
+        for number, record, offset in table.rows(wanted):
+            if scores and _score(table, number, record.get(scores)) < (file.min_score or 0.0):
+                remarks["pairs below min_score, dropped"] += 1
                 continue
-            if not columns:
-                columns = 3 if len(fields) == 3 and re.fullmatch(rb"-?\d+(\.\d+)?", fields[0]) else 2
-                if sorted(field.decode() for field in fields) == sorted(file.languages):
-                    raise UserError(
-                        f"{file.location} starts with a header. Delete it; the file's name gives the order."
-                    )
-            if len(fields) != columns:
-                raise UserError(
-                    f"{file.location}, line {number:,}, has {len(fields)} tab-separated columns, not {columns}. "
-                    "Write source and target, or score, source and target, with no tab inside them."
-                )
-            yield fields[-2], fields[-1], offset
+            first, second = (_side(table, number, value_of(record, column), column) for column in file.columns)
+            yield first, second, offset
 
-    return _pair_blocks(file, pairs())
+    yield from _pair_blocks(file, pairs())
+    if all_remarks := remarks + table.remarks:
+        yield TextBlock([], file.size, lengths=[], translations=[], remarks=all_remarks)
 
 
-def _pair_blocks(file: RawFile, pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[TextBlock]:
-    """The side whose code sorts first comes first, so that corpora of either direction add up."""
-    for code in file.languages:
-        check_code(code, f"The name of {file.location}")
-    for some in _batches(pairs):
-        first, second, offsets = map(list, zip(*some, strict=True))
+def _score(table: Table, number: int, value: object) -> float:
+    try:
+        return float(str(value).replace(",", "."))
+    except ValueError:
+        raise UserError(f"{table.place(number)} has the score {quoted(value)}, which is no number.") from None
+
+
+def _side(table: Table, number: int, text: object, column: str) -> bytes:
+    if not isinstance(text, str | None):
+        raise UserError(f"{table.place(number)} has no text under {quoted(column)}.")
+    return encoded(text or "", table, number).replace(b"\n", b" ")
+
+
+def _aligned_lines(file: RawFile) -> Iterator[Pair]:
+    counts = [0, 0]
+    for lines in itertools.zip_longest(*(numbered_lines(side.location) for side in file.files)):
+        if None not in lines:
+            (number, first, offset), (_, second, _) = lines
+            counts = [number, number]
+            yield first, second, offset
+            continue
+        longer = 1 if lines[0] is None else 0
+        number, extra, _ = lines[longer]
+        if extra.strip():  # Blank lines at the end of one file do no harm.
+            counts[longer] = number
+    if counts[0] != counts[1]:
+        one, other = (f"{side.location} has {count:,} lines" for side, count in zip(file.files, counts, strict=True))
+        raise UserError(
+            f"{one} and {other}, so they are not aligned. Line N of one must translate line N of the other."
+        )
+
+
+def _pair_blocks(file: RawFile, pairs: Iterable[Pair]) -> Iterator[TextBlock]:
+    """Put the side whose code sorts first in front, so that corpora of either direction add up."""
+    for batch in _batches(pairs):
+        first, second, offsets = map(list, zip(*batch, strict=True))
         if file.languages[0] > file.languages[1]:
             first, second = second, first
         yield TextBlock(first, offsets[-1], lengths=[1] * len(first), translations=second)
 
 
-def _batches(pairs: Iterable[tuple[bytes, bytes, int]]) -> Iterator[list[tuple[bytes, bytes, int]]]:
+def _batches(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
     """Group the pairs that have any text, a few megabytes at a time."""
     batch = []
     size = 0
-    for pair in pairs:
-        if pair[0].strip() or pair[1].strip():
-            batch.append(pair)
-            size += len(pair[0]) + len(pair[1]) + _PAIR_COST
+    for first, second, offset in pairs:
+        if first.strip() or second.strip():
+            batch.append((first, second, offset))
+            size += len(first) + len(second) + _PAIR_COST
             if size >= BLOCK_BYTES:
                 yield batch
                 batch = []

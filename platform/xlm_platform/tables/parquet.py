@@ -19,16 +19,12 @@ _MOST_COMPRESSION = 100  # Text shrinks to about a fifth.
 
 
 def parquet_rows(location: Location, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, Any], int]]:
-    """Yield each row's number, those of the `wanted` columns that it has, and about how far into the file it lies.
-
-    The first row has the other columns too, as None, so that a message can list them.
-    """
+    """Yield each row's number, those of the `wanted` columns that it has, and about how far into the file it lies."""
     number = 0
     try:
         with opened(location) as source:
             table = _open(source)
-            unread = dict.fromkeys(table.schema_arrow.names)
-            columns = [name for name in unread if name in wanted]
+            columns = [name for name in table.schema_arrow.names if name in wanted]
             file_size = source.size()
             row_count = table.metadata.num_rows
             for group in range(table.num_row_groups):
@@ -39,7 +35,7 @@ def parquet_rows(location: Location, wanted: Collection[str]) -> Iterator[tuple[
                 for batch in table.iter_batches(batch_rows, [group], columns, use_threads=False):
                     for row in batch.to_pylist():
                         number += 1
-                        yield number, row if number > 1 else unread | row, file_size * number // row_count
+                        yield number, row, file_size * number // row_count
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"Cannot read {location} past row {number:,}: {error}. If it is cut off, fetch it again."
