@@ -19,6 +19,7 @@ from xlm_models.step import as_tensor
 from xlm_platform import api
 from xlm_platform.corpus.encode import in_buckets
 from xlm_platform.corpus.manifest import read_tokens
+from xlm_platform.launch.wire import Rank
 from xlm_platform.models.checkpoint import Checkpoint
 from xlm_platform.models.tensors import read_model
 from xlm_platform.settings.pretraining import Job
@@ -38,7 +39,7 @@ def trained(job: Job) -> tuple[Run, Checkpoint]:
     run.store("")
     newest = run.checkpoints.load_newest(Checkpoint.verified, print)
     if not run.is_over(newest):
-        for _ in work(run, newest, torch.device("cpu")):
+        for _ in work(run, newest, Rank(torch.device("cpu"))):
             pass
     best = run.checkpoints.chosen(print)
     assert best is not None

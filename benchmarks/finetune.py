@@ -20,7 +20,8 @@ from benchmarks.step import fresh_process
 from xlm_platform import api
 from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.finetune.results import trials_of
-from xlm_platform.finetune.worker import Rank, work
+from xlm_platform.finetune.worker import work
+from xlm_platform.launch.wire import Rank
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
 from xlm_platform.tasks.dataset import load_dataset

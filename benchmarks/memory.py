@@ -5,6 +5,7 @@ What is taken is the peak of the proportional memory of the worker and of the Ra
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 import time
@@ -20,7 +21,7 @@ from xlm_platform.storage.lines import read_lines
 from xlm_platform.storage.location import Location
 
 XLM_R = "vocab.from=FacebookAI/xlm-roberta-base"
-SHORT = ["train.steps=3", "train.valid_tokens=128"]
+SHORT = ["train.steps=4", "train.checkpoint_every=2", "train.valid_tokens=128"]
 CASES = {
     "tiny": ["model.size=tiny", "train.batch_size=32", "train.seq_len=128", *SHORT],
     "mini": ["model.size=mini", "train.batch_size=32", "train.seq_len=512", *SHORT],
@@ -29,7 +30,7 @@ CASES = {
     "batch": ["model.size=tiny", "train.batch_size=32768", "train.seq_len=512"],
 }
 MANY_LANGUAGES = 1000
-LONGEST_SECONDS = 100  # A step of the largest batch takes far longer, but its stream is full by then.
+SECONDS_OF_BATCH = 100  # A step of the case `batch` takes far longer, but its stream is full by then.
 
 
 def write_many_languages(corpus: Path, folder: Path) -> Path:
@@ -52,10 +53,10 @@ def workers_bytes(command: psutil.Process) -> int:
     return total
 
 
-def peak_bytes(job: Path, overrides: list[str]) -> int:
+def peak_bytes(job: Path, overrides: list[str], seconds: float) -> int:
     arguments = [sys.executable, "-m", "xlm_platform", "train", job, *overrides]
     command = psutil.Popen(arguments, stdout=DEVNULL, stderr=DEVNULL)
-    deadline = time.monotonic() + LONGEST_SECONDS
+    deadline = time.monotonic() + seconds
     peak = 0
     while command.poll() is None and time.monotonic() < deadline:
         with suppress(psutil.NoSuchProcess):
@@ -81,7 +82,7 @@ def main() -> None:
             job.write_text(json.dumps({"name": name, "data": {"text": str(text)}}))
             overrides = [XLM_R, *CASES[name]]
             foretold = api.plan(job, overrides).cpu_memory_bytes
-            taken = peak_bytes(job, overrides)
+            taken = peak_bytes(job, overrides, SECONDS_OF_BATCH if name == "batch" else math.inf)
             print(f"{name}: {foretold / 2**30:.2f} GiB foretold, {taken / 2**30:.2f} taken: {foretold / taken:.2f}×")
 
 

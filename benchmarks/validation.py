@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from xlm_platform import api
+from xlm_platform.launch.wire import Rank
 from xlm_platform.settings.pretraining import Job, Train
 from xlm_platform.storage.lines import read_lines
 from xlm_platform.storage.location import Location
@@ -37,7 +38,7 @@ def seconds(job: Job) -> tuple[float, float]:
     """Of a step and of a validation, at the default batch and amount of held-out text."""
     default = Train()
     with new_run(job) as run:
-        events = work(run, None, torch.device("cpu"))
+        events = work(run, None, Rank(torch.device("cpu")))
         first, second, end = (time.perf_counter() for event in events if isinstance(event, Progress | Validated))
     rows = [-(-train.valid_tokens // (train.seq_len - 1)) for train in (default, job.train)]
     return (second - first) * default.batch_size / job.train.batch_size, (end - second) * rows[0] / rows[1]

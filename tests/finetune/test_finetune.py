@@ -23,8 +23,9 @@ from xlm_models.tasks import TaskModel
 from xlm_platform import api
 from xlm_platform.finetune import worker
 from xlm_platform.finetune.batches import batch_of, task_rows
-from xlm_platform.finetune.records import FinetuneRecord, outcomes_in, pending_trials, usable
+from xlm_platform.finetune.records import FinetuneRecord, fixed_settings, outcomes_in, pending_trials, usable
 from xlm_platform.finetune.results import Outcome, TaskTrial, table_of, trials_of
+from xlm_platform.launch.wire import Rank
 from xlm_platform.scores.version import SCORING_VERSION
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
@@ -136,7 +137,7 @@ def job_for(folder, model, *overrides):
 def tuned(job, rank=0, ranks=1, interrupted=lambda: False):
     dataset = load_dataset(job.task)
     events = list(
-        worker.work(job, dataset, trials_of(job, dataset), worker.Rank(torch.device("cpu"), rank, ranks, interrupted))
+        worker.work(job, dataset, trials_of(job, dataset), Rank(torch.device("cpu"), rank, ranks, interrupted))
     )
     return events, [event for event in events if isinstance(event, Outcome)], dataset
 
@@ -211,6 +212,19 @@ def test_a_stopped_trial_goes_on_to_the_same_result(pretrained, bert, tmp_path, 
     assert (min(losses(anew)), "starts anew" in anew[1].message) == (1, True)
 
 
+def test_a_stopped_trial_goes_on_in_a_release_that_has_other_fixed_settings(pretrained, tmp_path, monkeypatch):
+    topic_task(tmp_path / "task")
+    job = job_for(tmp_path, pretrained("xlm-r"), "train.epochs=1")
+    of_format_1 = {"train.precision": None, "train.activation_checkpointing": False}
+    settings = fixed_settings(job, load_dataset(job.task)) | of_format_1
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "settings_it_began_with", lambda *_: settings)
+        tuned(job, interrupted=after(3))
+    (job.folder / FINETUNING).write_record(FinetuneRecord(settings | {"model.from": "weights"}, "no-mlflow"))
+    events, _, _ = tuned(load(FinetuneJob, job, ["train.activation_checkpointing=true"]))
+    assert min(losses(events)) == 4
+
+
 def losses_on(rank, ranks, job):
     events, [outcome], _ = tuned(job, rank, ranks)
     return [event.loss for event in events if isinstance(event, Progress)] + [outcome.languages["swh_Latn"]["accuracy"]]
@@ -221,7 +235,7 @@ def test_neither_workers_nor_leaving_out_unused_rows_change_the_training(pretrai
     job = job_for(tmp_path, pretrained("modern"), "train.epochs=2")
     expected, weights = losses_on(0, 1, job), api.load_model(tmp_path / "run" / "seed0").model.state_dict()
     assert on_ranks(losses_on, 2, tmp_path, job) == [pytest.approx(expected, abs=1e-4)] * 2
-    monkeypatch.setattr(worker.UsedRows, "__init__", lambda self, *_: setattr(self, "new_ids", None))
+    monkeypatch.setattr(worker.UsedEmbeddings, "__init__", lambda self, *_: setattr(self, "new_ids", None))
     assert losses_on(0, 1, job) == pytest.approx(expected, abs=1e-5)
     assert_close(api.load_model(tmp_path / "run" / "seed0").model.state_dict(), weights, atol=1e-5, rtol=0)
 

@@ -24,10 +24,10 @@ def let_workers(monkeypatch, folder, fail):
     def failing(*arguments):
         work = pretraining(*arguments)
 
-        def failing_work(device, rank, ranks, interrupted):
-            for event in work(device, rank, ranks, interrupted):
+        def failing_work(rank):
+            for event in work(rank):
                 yield event
-                if rank == ranks - 1 and hasattr(event, "loss"):
+                if rank.index == rank.count - 1 and hasattr(event, "loss"):
                     (folder / str(os.getpid())).touch()
                     fail()
 

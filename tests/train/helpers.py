@@ -4,14 +4,16 @@ from dataclasses import replace
 import torch
 
 from tests.corpus.helpers import here
+from xlm_platform.launch.wire import Rank
 from xlm_platform.models.checkpoint import MODEL, Checkpoints
 from xlm_platform.models.tensors import read_tensors
+from xlm_platform.stream.batches import Stream
 from xlm_platform.train.events import Progress, Saved
 from xlm_platform.train.planning.inputs import RunInputs
 from xlm_platform.train.worker.main import work
 
 
-def launch(job, tell=print, rank=0, ranks=1, **hooks):
+def launch(job, tell=print, rank=0, ranks=1, interrupted=lambda: False, source=Stream.batches):
     """What `xlm train` does, without Ray or MLflow: the run, and its events, which are made as they are read."""
     run = RunInputs.of(job, has_tokens=Checkpoints.of(job.folder).any()).open_run(here)
     run.store("no-mlflow")
@@ -21,7 +23,7 @@ def launch(job, tell=print, rank=0, ranks=1, **hooks):
     quick = replace(quick, last_measured=resume and resume.record.step)
 
     def events():
-        for event in work(run, resume, torch.device("cpu"), rank, ranks, quick=quick, **hooks):
+        for event in work(run, resume, Rank(torch.device("cpu"), rank, ranks, interrupted), source, quick):
             if isinstance(event, Saved) and rank == 0:
                 run.prune(event.step)
             yield event

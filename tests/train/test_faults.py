@@ -3,9 +3,9 @@
 import errno
 import itertools
 import threading
-import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,13 +16,16 @@ from tests.xlm_models.helpers import on_ranks
 from xlm_models.errors import UserError
 from xlm_models.model import LanguageModel
 from xlm_models.sharding import Share
+from xlm_models.step import Step
 from xlm_platform import api
+from xlm_platform.launch.wire import Rank
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoints
 from xlm_platform.models.tensors import read_tensors
 from xlm_platform.storage import lease, location
 from xlm_platform.storage.lease import Beat, exclusively
 from xlm_platform.storage.location import Location
 from xlm_platform.train.events import Measured, Progress, Saved
+from xlm_platform.train.worker import main, throughput
 from xlm_platform.train.worker.main import work
 
 
@@ -78,14 +81,26 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(small_job, monkeypatch):
     assert list(losses(finished(job)[1])) == list(range(5, 13))
 
 
-def test_the_shares_of_time_add_up_and_show_a_slow_stream(small_job):
-    def slowly(stream, start):
-        return (time.sleep(0.05) or batch for batch in stream.batches(start))
+def test_the_shares_of_time_add_up_and_show_a_slow_stream(small_job, monkeypatch):
+    """On the meter's clock, a batch takes three seconds to come, a step takes one, and nothing else takes any."""
+    now = [0.0]
+    monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    step = Step.__call__
+    prefetch = main._prefetch
 
-    _, events = launch(small_job("slow-data", "train.steps=40", "train.log_every=40"), source=slowly)
-    speed = [event.speed for event in events if isinstance(event, Progress)][-1]
+    def taking(seconds, result):
+        now[0] += seconds
+        return result
+
+    monkeypatch.setattr(Step, "__call__", lambda *call: taking(1, step(*call)))
+    monkeypatch.setattr(main, "_prefetch", lambda *call: (taking(3, batch) for batch in prefetch(*call)))
+    _, events = launch(small_job("slow-data", "train.log_every=40"))
+    progress = [event for event in events if isinstance(event, Progress)][-1]
+    speed = progress.speed
+    assert (speed["time/waiting_for_data"], speed["time/computing"]) == (0.75, 0.25)
+    assert progress.tokens_per_second == 8 * 32 / 4
     assert sum(share for name, share in speed.items() if name.startswith("time/")) == pytest.approx(1)
-    assert all(speed[name] > 0 for name in speed.keys() - {"time/exchanging"})
+    assert min(speed["device/tflops"], speed["device/peak_memory_gib"]) > 0
     assert len(speed) == 7
 
 
@@ -149,7 +164,7 @@ def test_one_command_at_a_time_and_a_dead_one_gives_way(folder):
 def test_a_command_that_was_taken_for_dead_writes_and_prunes_nothing(small_job):
     run, _ = launch(small_job("overtaken"))
     with exclusively(run.folder) as held:
-        events = work(run := replace(run, lease=held), None, torch.device("cpu"))
+        events = work(run := replace(run, lease=held), None, Rank(torch.device("cpu")))
         next(event for event in events if isinstance(event, Progress) and event.step == 4)
         (run.folder / "lease.json").write_record(Beat("another", 0))
         for attempt in (lambda: list(events), lambda: run.prune(4)):

@@ -10,6 +10,7 @@ import torch
 from tests.corpus.helpers import sentences, write_files
 from tests.train.helpers import finished, launch
 from xlm_models.model import LanguageModel
+from xlm_platform.launch.wire import Rank
 from xlm_platform.scores.validation import Score
 from xlm_platform.train.advice import advice
 from xlm_platform.train.events import Busy, Measured, Validated
@@ -71,7 +72,7 @@ def test_the_last_step_is_saved_before_it_is_validated_and_a_resume_takes_that_u
     [saved] = run.checkpoints.listed()
     assert (saved.verified().record.step, run.is_over(saved)) == (12, False)
 
-    events = list(main.work(run, saved, torch.device("cpu"), quick=run.quick_measures()))
+    events = list(main.work(run, saved, Rank(torch.device("cpu")), quick=run.quick_measures()))
     assert [type(event) for event in events if isinstance(event, Validated | Measured)] == [Validated, Measured]
     record, expected = run.checkpoints.listed()[-1].record, whole.checkpoints.listed()[-1].record
     assert (record.files, record.valid, record.awaits_validation) == (expected.files, expected.valid, False)

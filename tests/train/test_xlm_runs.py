@@ -65,7 +65,7 @@ def test_early_stopping_counts_across_a_resume_and_the_run_means_its_best(xlm_jo
     next(event for event in launch(job)[1] if getattr(event, "step", 0) == 7)
     run, events = finished(job)
     assert list(losses(events)) == [7, 8, 9, 10]
-    assert run.watch(run.checkpoints.listed()[-1]).spent
+    assert run.early_stopping(run.checkpoints.listed()[-1]).patience_exhausted
     best = api.load_model(run.folder.name).model.state_dict()
     assert_close(best, api.load_model(f"{run.folder}/checkpoints/step-000000004").model.state_dict())
     assert max(losses(finished(xlm_job("patient", *settings, "train.patience=5"))[1])) == 24

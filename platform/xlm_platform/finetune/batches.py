@@ -58,12 +58,12 @@ def batch_of(rows: Sequence[Row], pad: int, new_ids: np.ndarray | None = None) -
 
 
 def shuffled(rows: Sequence[Row], batch_size: int, seed: int) -> Iterator[list[Row]]:
-    """Without end. Batches run on over the end of an epoch, so every worker always has its share."""
-    rng, waiting = np.random.default_rng(seed), list[int]()
+    """Yield batches without end. They run on over the end of an epoch, so every worker always has its share."""
+    rng = np.random.default_rng(seed)
+    waiting: list[int] = []
     while True:
         waiting += rng.permutation(len(rows)).tolist()
-        whole = len(waiting) - len(waiting) % batch_size
-        yield from (
-            [rows[index] for index in waiting[start : start + batch_size]] for start in range(0, whole, batch_size)
-        )
-        del waiting[:whole]
+        in_whole_batches = len(waiting) - len(waiting) % batch_size
+        for start in range(0, in_whole_batches, batch_size):
+            yield [rows[index] for index in waiting[start : start + batch_size]]
+        del waiting[:in_whole_batches]

@@ -1,5 +1,6 @@
-"""`xlm finetune` from the driver's side: read the task, launch the trials that are not done, and add them up."""
+"""`xlm finetune` in the command's own process: read the task, launch the trials that are not done, and add them up."""
 
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -8,14 +9,15 @@ from typing import Any
 
 from xlm_platform.finetune.records import (
     FinetuneRecord,
-    fixed_settings,
     outcomes_in,
     pending_trials,
+    settings_it_began_with,
     unfinished,
     usable,
 )
-from xlm_platform.finetune.results import Outcome, Started, Table, TaskTrial, table_of, trials_of
+from xlm_platform.finetune.results import Outcome, Started, Table, TaskEvent, TaskTrial, table_of, trials_of
 from xlm_platform.job_session import at_work, tracker_beside_ray
+from xlm_platform.launch.wire import Rank
 from xlm_platform.models.find import BEST, BestTrial
 from xlm_platform.models.holds import holding
 from xlm_platform.output.console import note
@@ -40,67 +42,90 @@ class Finetuned(Table):
 
 
 def finetune(job: FinetuneJob) -> Finetuned:
-    folder, dataset = job.folder, load_dataset(job.task)
+    """Run the job's trials that have no outcome yet, and return the table of all of them."""
+    folder = job.folder
+    dataset = load_dataset(job.task)
     trials = trials_of(job, dataset)
-    settings = fixed_settings(job, dataset) | {"model.from": trials[0].identity}
     with at_work(job, FINETUNING) as (runtime, lease), holding(trial.weights for trial in trials):
-        begun, stored = bool(outcomes_in(folder)), (folder / FINETUNING).read_record(FinetuneRecord)
-        if stored and begun:
-            refuse_changes(job, stored.settings, settings)
-        goes_on = stored if stored and (begun or stored.settings == settings) else None
+        settings = settings_it_began_with(job, dataset) | {"model.from": trials[0].identity}
+        earlier_id = _earlier_mlflow_run(job, settings)
         pending = partial(pending_trials, folder, trials, dataset.task)
         has_work = bool(pending())
-        with tracker_beside_ray(job, goes_on.mlflow_run_id if goes_on else None, runtime, has_work) as tracker:
+        with tracker_beside_ray(job, earlier_id, runtime, has_work) as tracker:
             (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id))
             tracker.parameters(job_parameters(job))
             if has_work:
                 with closing(_launch(job, dataset, pending, runtime, lease)) as events:
-                    _record(events, tracker, dataset)
-            return _conclude(job, dataset, list(usable(outcomes_in(folder), trials).values()), tracker)
+                    _show_and_log(events, tracker, dataset.metric)
+            outcomes = usable(outcomes_in(folder), trials)
+            return _conclude(job, dataset, list(outcomes.values()), tracker)
+
+
+def _earlier_mlflow_run(job: FinetuneJob, settings: dict[str, Any]) -> str | None:
+    """Return the id of the MLflow run to go on with. Raise if there are outcomes under other settings."""
+    stored = (job.folder / FINETUNING).read_record(FinetuneRecord)
+    if stored is None:
+        return None
+    if outcomes_in(job.folder):
+        refuse_changes(job, stored.settings, settings)
+        return stored.mlflow_run_id
+    return stored.mlflow_run_id if stored.settings == settings else None
 
 
 def _launch(
     job: FinetuneJob, dataset: Dataset, pending: Callable[[], list[TaskTrial]], runtime: Runtime, lease: Lease
-) -> Generator[Any, None, None]:
+) -> Generator[TaskEvent, None, None]:
     runtime.start()
     from xlm_platform.launch.restarts import Remaining, on_ray  # Ray reads its settings when it is imported.
 
-    def remaining() -> Remaining | None:
-        if not (trials := pending()):
+    def remaining() -> Remaining[TaskEvent] | None:
+        trials = pending()
+        if not trials:
             return None
-        steps = [one.record.step for one in unfinished(job.folder / trials[0].name).listed()]
-        return Remaining((len(trials), steps), partial(_work, job, dataset, trials, lease))
+        saved_steps = [checkpoint.record.step for checkpoint in unfinished(job.folder / trials[0].name).listed()]
+        return Remaining((len(trials), saved_steps), partial(_work, job, dataset, trials, lease))
 
     return on_ray(remaining, job.cluster, job.train.batch_size, runtime)
 
 
 def _conclude(job: FinetuneJob, dataset: Dataset, outcomes: list[Outcome], tracker: Tracker) -> Finetuned:
-    folder, metric = job.folder, dataset.metric
-    by_model = {one.trial.model: [own for own in outcomes if own.trial.model == one.trial.model] for one in outcomes}
-    (folder / BEST).write_record(BestTrial(max(by_model[job.model.origin], key=lambda outcome: outcome.dev).trial.name))
-    tables = {model: table_of(own, dataset) for model, own in by_model.items()}
+    by_model: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        by_model[outcome.trial.model].append(outcome)
+    best = max(by_model[job.model.origin], key=lambda outcome: outcome.dev)
+    (job.folder / BEST).write_record(BestTrial(best.trial.name))
+    tables = {model: table_of(of_model, dataset) for model, of_model in by_model.items()}
     table = tables.pop(job.model.origin)
-    split = job.task.score_on
     result = Finetuned(
-        **vars(table), run=folder.name, metric=metric, mlflow_run_id=tracker.run_id, baselines=tables, split=split
+        **vars(table),
+        run=job.folder.name,
+        metric=dataset.metric,
+        mlflow_run_id=tracker.run_id,
+        baselines=tables,
+        split=job.task.score_on,
     )
-    by_language = {code: scores[metric] or 0.0 for code, scores in table.languages.items()}
-    tracker.metrics_by_language(job.train.seeds, "scores", {f"{split}_{metric}": by_language})
-    summary = {f"{split}/mean": table.mean, f"{split}/gap": table.gap, f"{split}/spread": table.spread}
-    tracker.metrics(job.train.seeds, {name: value for name, value in summary.items() if value is not None})
-    tracker.json("results", "table.json", asdict(result))
+    _log_result(tracker, result, job.train.seeds)
     return result
 
 
-def _work(job: FinetuneJob, dataset: Dataset, trials: list[TaskTrial], lease: Lease, *rank: Any) -> Iterator[Any]:
-    from xlm_platform.finetune.worker import Rank, work  # The driver needs no torch.
+def _log_result(tracker: Tracker, result: Finetuned, seeds: int) -> None:
+    split = result.split
+    by_language = {code: scores[result.metric] or 0.0 for code, scores in result.languages.items()}
+    tracker.metrics_by_language(seeds, "scores", {f"{split}_{result.metric}": by_language})
+    summary = {f"{split}/mean": result.mean, f"{split}/gap": result.gap, f"{split}/spread": result.spread}
+    tracker.metrics(seeds, {name: value for name, value in summary.items() if value is not None})
+    tracker.json("results", "table.json", asdict(result))
 
-    return work(job, dataset, trials, Rank(*rank), lease)
+
+def _work(job: FinetuneJob, dataset: Dataset, trials: list[TaskTrial], lease: Lease, rank: Rank) -> Iterator[TaskEvent]:
+    from xlm_platform.finetune.worker import work  # The command's own process needs no torch.
+
+    return work(job, dataset, trials, rank, lease)
 
 
-def _record(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> None:
-    """Shows and logs them."""
-    name, steps = "", 0
+def _show_and_log(events: Iterable[TaskEvent], tracker: Tracker, metric: str) -> None:
+    name = ""
+    steps = 0
     for event in events:
         match event:
             case Started(trial, steps):
@@ -111,5 +136,6 @@ def _record(events: Iterable[Any], tracker: Tracker, dataset: Dataset) -> None:
                 note(f"{name}: step {step:,}/{steps:,}  loss {loss:.3f}  {event.tokens_per_second:,.0f} tokens/s")
                 tracker.metrics(step, {f"train_loss/{name}": loss, f"train_lr/{name}": event.lr})
             case Validated(step, scores):
-                note(f"{name}: step {step:,}: dev {dataset.metric} {mean_of(scores['dev'], 'accuracy'):.1%}")
-                tracker.metrics(step, {f"dev_{dataset.metric}/{name}": mean_of(scores["dev"], "accuracy")})
+                score = mean_of(scores["dev"], "accuracy")
+                note(f"{name}: step {step:,}: dev {metric} {score:.1%}")
+                tracker.metrics(step, {f"dev_{metric}/{name}": score})

@@ -9,7 +9,9 @@ from xlm_platform.finetune.results import Outcome, TaskTrial
 from xlm_platform.models.checkpoint import Checkpoints
 from xlm_platform.scores.version import check_scoring_version
 from xlm_platform.settings.finetuning import FinetuneJob
+from xlm_platform.settings.resume_rules import changed_settings
 from xlm_platform.settings.roles import Role
+from xlm_platform.storage.layout import FINETUNING
 from xlm_platform.storage.location import Location
 from xlm_platform.tasks.dataset import Dataset
 
@@ -28,18 +30,32 @@ def fixed_settings(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:
     return job.flat_with(Role.FIXED) | {_EXAMPLES_DIGEST: dataset.digest}
 
 
+def settings_it_began_with(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:
+    """Return the fixed settings as the run has stored them, if they agree with the job's, and else the job's.
+
+    A stopped trial knows its settings by their digest, which has to outlast a release that adds or frees one.
+    """
+    settings = fixed_settings(job, dataset)
+    stored = (job.folder / FINETUNING).read_record(FinetuneRecord)
+    if stored is None or not stored.settings or changed_settings(job, stored.settings, settings):
+        return settings
+    return {key: value for key, value in stored.settings.items() if key != "model.from"}
+
+
 def outcomes_in(run: Location) -> dict[str, Outcome]:
-    """By the trial's name."""
-    return {own.base_name: found for own in run.children() if (found := (own / OUTCOME).read_record(Outcome))}
+    """Read the stored outcomes, by the names of their trials."""
+    outcomes = {folder.base_name: (folder / OUTCOME).read_record(Outcome) for folder in run.children()}
+    return {name: outcome for name, outcome in outcomes.items() if outcome}
 
 
 def usable(stored: dict[str, Outcome], trials: Sequence[TaskTrial]) -> dict[str, Outcome]:
     """Return the stored outcomes of these trials, which need not run again."""
-    return {
-        trial.name: replace(outcome, trial=trial)  # The same weights may have gone by another name.
-        for trial in trials
-        if (outcome := stored.get(trial.name)) and outcome.trial.identity == trial.identity
-    }
+    outcomes = {}
+    for trial in trials:
+        outcome = stored.get(trial.name)
+        if outcome and outcome.trial.identity == trial.identity:
+            outcomes[trial.name] = replace(outcome, trial=trial)  # The same weights may have gone by another name.
+    return outcomes
 
 
 def pending_trials(run: Location, trials: Sequence[TaskTrial], task: Task) -> list[TaskTrial]:
@@ -52,5 +68,5 @@ def pending_trials(run: Location, trials: Sequence[TaskTrial], task: Task) -> li
 
 
 def unfinished(trial: Location) -> Checkpoints:
-    """What a trial that was stopped goes on from."""
+    """Return the checkpoints that a stopped trial goes on from."""
     return Checkpoints(trial / "unfinished")

@@ -11,6 +11,7 @@ from xlm_platform.scores.sampling import Sample
 from xlm_platform.scores.version import ScoringVersion
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.tasks.dataset import Dataset
+from xlm_platform.train.events import Event
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class TaskTrial:
     name: str  # Its folder in the run.
     model: str
     weights: str  # A run that is still training has become one checkpoint.
-    identity: str
+    identity: str  # It changes when those weights do.
     seed: int
     train: list[str]
     test: list[str]
@@ -44,6 +45,9 @@ class Outcome:
     scoring_version: ScoringVersion = 0
 
 
+TaskEvent = Event | Started | Outcome
+
+
 @dataclass(frozen=True)
 class Table:
     """Means over seeds. A spread is the standard deviation over seeds of the main metric, and None for one seed."""
@@ -57,47 +61,62 @@ class Table:
 
 
 def trials_of(job: FinetuneJob, dataset: Dataset) -> list[TaskTrial]:
-    groups = [("", list(dataset.train), list(dataset.test))]
-    if job.task.protocol == "translate-train":
-        groups = [
-            (f"-{index}", [code], [c for c in dataset.test if matching(c, dataset.train) == code])
-            for index, code in enumerate(dataset.train)
-        ]
-    pins = {model: pinned(model) for model in [job.model.origin, *(job.model.baselines or ())]}
-    return [
-        TaskTrial(f"{f'baseline{number}-' if number else ''}seed{seed}{suffix}", model, *pins[model], seed, train, test)
-        for number, model in enumerate(pins)
-        for seed in range(job.train.seed, job.train.seed + job.train.seeds)
-        for suffix, train, test in groups
-        if test
-    ]
+    """List a trial for each model and seed, and under translate-train for each language too."""
+    groups = _language_groups(job.task.protocol, dataset)
+    models = dict.fromkeys([job.model.origin, *(job.model.baselines or ())])
+    trials = []
+    for number, model in enumerate(models):
+        prefix = f"baseline{number}-" if number else ""
+        weights, identity = pinned(model)
+        for seed in range(job.train.seed, job.train.seed + job.train.seeds):
+            for suffix, (train, test) in groups.items():
+                trials.append(TaskTrial(f"{prefix}seed{seed}{suffix}", model, weights, identity, seed, train, test))
+    return trials
+
+
+def _language_groups(protocol: str, dataset: Dataset) -> dict[str, tuple[list[str], list[str]]]:
+    """Return the languages that each trial trains and tests on, by the end of its name."""
+    if protocol != "translate-train":
+        return {"": (list(dataset.train), list(dataset.test))}
+    groups = {}
+    for index, code in enumerate(dataset.train):
+        if tested := [other for other in dataset.test if matching(other, dataset.train) == code]:
+            groups[f"-{index}"] = [code], tested
+    return groups
 
 
 def table_of(outcomes: Sequence[Outcome], dataset: Dataset) -> Table:
+    """Add up the outcomes of one model."""
     by_seed: dict[int, dict[str, dict[str, float]]] = defaultdict(dict)
     for outcome in outcomes:
         by_seed[outcome.trial.seed] |= outcome.languages
-    runs, metric = list(by_seed.values()), dataset.metric
-    seeds = [{code: run[code][metric] for code in dataset.test} for run in runs]
+    metric = dataset.metric
+    seeds = [{code: results[code][metric] for code in dataset.test} for results in by_seed.values()]
     means = {code: statistics.fmean(seed[code] for seed in seeds) for code in dataset.test}
     source = matching(dataset.source, means)
-    languages: dict[str, dict[str, float | None]] = {
-        code: {
-            **{name: statistics.fmean(run[code][name] for run in runs) for name in runs[0][code]},
-            "spread": _spread([seed[code] for seed in seeds]),
-            "gap": means[source] - means[code] if source else None,
-        }
-        for code in means
-    }
-    others = [mean for code, mean in means.items() if code != source]
+    languages = {}
+    for code, mean in means.items():
+        languages[code] = _over_seeds([results[code] for results in by_seed.values()], metric)
+        languages[code]["gap"] = means[source] - mean if source else None
     return Table(
-        languages,
-        statistics.fmean(means.values()),
-        _spread([statistics.fmean(seed.values()) for seed in seeds]),
-        means[source] - statistics.fmean(others) if source and others else None,
-        seeds,
-        [_collapse(outcome) for outcome in outcomes if outcome.only_answers],
+        languages=languages,
+        mean=statistics.fmean(means.values()),
+        spread=_spread([statistics.fmean(seed.values()) for seed in seeds]),
+        gap=_transfer_gap(means, source),
+        seeds=seeds,
+        warnings=[_collapse(outcome) for outcome in outcomes if outcome.only_answers],
     )
+
+
+def _over_seeds(results: Sequence[dict[str, float]], metric: str) -> dict[str, float | None]:
+    """Return the mean of each of one language's metrics, and the spread of the main one."""
+    means: dict[str, float | None] = {name: statistics.fmean(seed[name] for seed in results) for name in results[0]}
+    return means | {"spread": _spread([seed[metric] for seed in results])}
+
+
+def _transfer_gap(means: dict[str, float], source: str | None) -> float | None:
+    others = [mean for code, mean in means.items() if code != source]
+    return means[source] - statistics.fmean(others) if source and others else None
 
 
 def _spread(values: Sequence[float]) -> float | None:

@@ -22,7 +22,8 @@ class UsedEmbeddings:
         if isinstance(model.encoder, Encoder):
             self.embeddings = model.encoder.embeddings
             used = np.unique(np.concatenate([[pad], *(row.tokens for row in rows)]))
-            self.table, self.used = self.embeddings.tokens.data, torch.tensor(used, device=model.device)
+            self.table = self.embeddings.tokens.data
+            self.used = torch.tensor(used, device=model.device)
             self.embeddings.tokens = nn.Parameter(self.table[self.used])
             self.new_ids = np.searchsorted(used, np.arange(len(self.table)))
 
@@ -34,6 +35,7 @@ class UsedEmbeddings:
 
     @contextmanager
     def whole(self) -> Iterator[None]:
+        """Within the block, the model has its whole table, with the rows that have been trained."""
         if self.new_ids is None:
             yield
             return

@@ -17,14 +17,15 @@ from xlm_platform.output.console import note
 from xlm_platform.runtime.nodes import is_growing, live_nodes
 
 SECONDS_FOR_AN_AUTOSCALER = 20.0  # To react to new demand.
-_SECONDS_TO_PLACE, _SECONDS_BETWEEN_LOOKS = 3, 2
+_SECONDS_TO_PLACE = 3
+_SECONDS_BETWEEN_LOOKS = 2
 _SECONDS_TO_GATHER = 120  # Nodes come one by one, and each change of workers costs a restart.
 
 
 def placeable(most: Workers, least: int, patient: bool) -> Workers:
-    """Waits for room for `least`, and gives as many as there is room for then.
+    """Wait for room for `least` workers, and return as many as there is room for then.
 
-    Unless `patient`, it refuses what the cluster neither has nor is about to get.
+    Unless `patient`, refuse what the cluster neither has nor is about to get.
     """
     with _groups(most, 1, least) as [needed]:
         if not needed.wait(_SECONDS_TO_PLACE):
@@ -37,12 +38,16 @@ def placeable(most: Workers, least: int, patient: bool) -> Workers:
 
 
 def _wait(needed: PlacementGroup, workers: Workers, least: int, patient: bool) -> None:
-    kind, hopeful = "GPU" if workers.gpu else "CPU", time.monotonic()
-    note(f"Waiting for the cluster to have room for {least} {kind} worker{'s' * (least > 1)}")
+    kind = "GPU" if workers.gpu else "CPU"
+    note(f"Waiting for the cluster to have room for {least} {kind} {'worker' if least == 1 else 'workers'}")
+    last_hope = time.monotonic()
     while not needed.wait(2):
-        if patient or (room := workers.room_in(live_nodes().values())) >= least or is_growing():
-            hopeful = time.monotonic()
-        elif time.monotonic() - hopeful > SECONDS_FOR_AN_AUTOSCALER:
+        if patient:
+            continue
+        room = workers.room_in(live_nodes().values())
+        if room >= least or is_growing():
+            last_hope = time.monotonic()
+        elif time.monotonic() - last_hope > SECONDS_FOR_AN_AUTOSCALER:
             raise UserError(
                 f"The job needs {least} {kind} workers. The cluster can hold {room}, and no node is on its way. "
                 "Add nodes, or change cluster.workers or cluster.device."
@@ -54,11 +59,14 @@ class ClusterWatcher(ExitStack):
 
     def __init__(self, workers: Workers, most: int) -> None:
         super().__init__()
-        self.workers, self.most, self.change = workers, most, ""
-        self._looked_at = self._room_since = 0.0
+        self.workers = workers
+        self.most = most
+        self.change = ""  # What it has seen, in words.
+        self._looked_at = 0.0
+        self._room_since = 0.0
 
     def sees_a_change(self, nodes: set[str]) -> bool:
-        """Ask only once the workers are placed, on `nodes`, or it would take their room."""
+        """Tell whether the workers on `nodes` should move. Ask only once they are placed, or this takes their room."""
         if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return False
         self._looked_at = time.monotonic()
@@ -75,7 +83,8 @@ class ClusterWatcher(ExitStack):
         return self.enter_context(_groups(self.workers, self.most - self.workers.count))
 
     def _sees_room(self) -> bool:
-        if not (placed := _placed(self._spare)):
+        placed = _placed(self._spare)
+        if not placed:
             return False
         self._room_since = self._room_since or time.monotonic()
         return placed == len(self._spare) or time.monotonic() - self._room_since > _SECONDS_TO_GATHER

@@ -1,8 +1,4 @@
-"""Why a worker ended, and so whether starting it again can help."""
-
-import traceback
-
-from xlm_models.errors import UserError
+"""The ways in which workers fail, beside a user's mistake."""
 
 
 class WorkersLost(RuntimeError):
@@ -15,25 +11,3 @@ class GaveUp(RuntimeError):
 
 class WorkerBug(RuntimeError):
     """A worker raised an exception that nobody expected. The message is its traceback."""
-
-
-def lasting_failure(error: BaseException) -> UserError | WorkerBug | None:
-    """Return what to tell the user of a failure that would only repeat. Return None for one that may pass."""
-    import ray
-    import torch
-
-    if isinstance(error, ray.exceptions.RayTaskError):  # One of the stream's tasks has raised it.
-        cause = lasting_failure(error.cause)
-        return _bug(error) if isinstance(cause, WorkerBug) else cause
-    if isinstance(error, UserError):
-        return error
-    if isinstance(error, ray.exceptions.RayError | OSError | torch.distributed.DistError | torch.AcceleratorError):
-        return None
-    # Gloo reports a dead peer as a plain RuntimeError that names one of its source files.
-    if isinstance(error, RuntimeError) and ("gloo" in str(error) or "NCCL" in str(error)):
-        return None
-    return _bug(error)
-
-
-def _bug(error: BaseException) -> WorkerBug:
-    return WorkerBug(f"A worker failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

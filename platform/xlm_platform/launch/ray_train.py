@@ -17,20 +17,21 @@ _WORKER_VARIABLES = {
 }
 
 
-def fit(work: Work, workers: Workers, scratch: str, supervisor: Any) -> None:
+def fit(work: Work[Any], workers: Workers, scratch: str, supervisor: Any) -> None:
     def on_each_rank() -> None:
         from xlm_platform.launch.rank import run_rank
 
         run_rank(work, workers, supervisor)
 
-    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # It would end the workers while they save.
+    # The watcher would end the workers at the drain's deadline, even in a save. `elastic.py` sees a drain by itself.
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
     DataParallelTrainer(
         on_each_rank,
         backend_config=_NoProcessGroup(),
         scaling_config=ScalingConfig(
             num_workers=workers.count, use_gpu=workers.gpu, resources_per_worker=workers.bundle
         ),
-        # Under a new name and with no retry, because Ray Train would go on from a state that is out of date.
+        # A retry would call the work with the checkpoint that this attempt began on. `restarts.py` finds the newest.
         run_config=RunConfig(
             name=uuid.uuid4().hex,
             storage_path=scratch,

@@ -2,18 +2,17 @@
 
 import os
 import queue
-import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
 import psutil
 import ray
 
-from xlm_models.errors import UserError
-from xlm_platform.launch.failures import WorkerBug, WorkersLost
+from xlm_platform.launch.failures import WorkersLost
 from xlm_platform.launch.resources import Workers
-from xlm_platform.launch.wire import Placed, Work
+from xlm_platform.launch.stop import StopSwitch, start_switch
+from xlm_platform.launch.wire import AnyEvent, Ended, Failed, Happened, Message, Placed, Work
 from xlm_platform.runtime.processes import is_alive
 from xlm_platform.runtime.session import Runtime
 
@@ -21,35 +20,19 @@ _SECONDS_TO_END = 60
 
 
 def supervised(
-    work: Work, workers: Workers, runtime: Runtime, should_end: Callable[[set[str]], bool]
-) -> Generator[Any, None, None]:
-    """Rank 0's events. The workers stop at once when this generator is closed.
+    work: Work[AnyEvent], workers: Workers, runtime: Runtime, should_stop: Callable[[set[str]], bool]
+) -> Generator[AnyEvent, None, None]:
+    """Run the work on Ray Train, and yield its first rank's events. Closing this generator ends the workers at once.
 
-    `should_end` is asked twice a second, with their nodes once all are placed. If it says so, they save and end.
+    `should_stop` is asked twice a second, with their nodes once all are placed. If it says so, they save and end.
     """
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    actor = ray.remote(Supervisor).options(num_cpus=0, max_concurrency=8, label_selector=here)
-    supervisor: Any = actor.remote(_identity(os.getpid()))
-    finished, coming = supervisor.fit.remote(work, workers, runtime.scratch), supervisor.get.remote()
-    nodes, ending = list[str](), False
+    supervisor = start_switch(Supervisor, _identity(os.getpid()))
+    finished = supervisor.fit.remote(work, workers, runtime.scratch)
     try:
-        while True:
-            if not ending and (ending := should_end(set(nodes) if len(nodes) == workers.count else set())):
-                supervisor.interrupt.remote()
-            if not ray.wait([coming], timeout=0.5)[0]:
-                continue
-            if (event := ray.get(coming)) is None:
-                break
-            coming = supervisor.get.remote()
-            if isinstance(event, UserError | WorkerBug):
-                raise event
-            if isinstance(event, Placed):
-                nodes.append(event.node)
-            else:
-                yield event
+        yield from _events(supervisor, workers.count, should_stop)
         ray.get(finished)
     except ray.exceptions.RayError as error:
-        lines = [line for line in str(getattr(error, "cause", error)).splitlines() if line.strip()]
+        lines = str(getattr(error, "cause", error)).strip().splitlines()
         raise WorkersLost(lines[-1].strip()[:300]) from error
     finally:
         if not runtime.embedded:  # Only a run that ends by itself gives its placement group back to a Ray that stays.
@@ -58,48 +41,73 @@ def supervised(
         ray.kill(supervisor)
 
 
+def _events(supervisor: Any, ranks: int, should_stop: Callable[[set[str]], bool]) -> Iterator[Any]:
+    nodes: list[str] = []
+    is_stopping = False
+    coming = supervisor.get.remote()
+    while True:
+        if not is_stopping and should_stop(set(nodes) if len(nodes) == ranks else set()):
+            is_stopping = True
+            supervisor.request_stop.remote()
+        has_come, _ = ray.wait([coming], timeout=0.5)
+        if not has_come:
+            continue
+        message: Message = ray.get(coming)
+        if isinstance(message, Ended):
+            return
+        coming = supervisor.get.remote()
+        match message:
+            case Placed(node):
+                nodes.append(node)
+            case Happened(event):
+                yield event
+            case Failed(error):
+                raise error
+
+
 def _identity(pid: int) -> tuple[int, float] | None:
-    """What tells a living process from any other."""
+    """Return what tells a living process from a later one with the same id, or None if it is gone."""
     with suppress(psutil.NoSuchProcess):
-        if is_alive(process := psutil.Process(pid)):
+        process = psutil.Process(pid)
+        if is_alive(process):
             return pid, process.create_time()
     return None
 
 
-class Supervisor:
-    """An actor that owns the Ray Train run, so that ending it ends the run, and passes rank 0's events on.
+class Supervisor(StopSwitch):
+    """An actor that owns the Ray Train run, so that ending it ends the run, and that passes the ranks' messages on.
 
     `ray.train.report` would not do for those: it is a barrier that is polled, and it ends in Ray's controller.
     """
 
-    def __init__(self, driver: tuple[int, float]) -> None:
-        self.driver = driver if _identity(driver[0]) == driver else None  # Another container's is out of sight.
-        self.cancelled, self.interruption = False, threading.Event()
-        self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    def __init__(self, launcher: tuple[int, float]) -> None:
+        super().__init__()
+        self.launcher = launcher
+        self.sees_launcher = self._launcher_lives()  # A process in another container is out of sight.
+        self.cancelled = False
+        self.messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
-    def fit(self, work: Work, workers: Workers, scratch: str) -> None:
+    def fit(self, work: Work[Any], workers: Workers, scratch: str) -> None:
         try:
-            from xlm_platform.launch.ray_train import fit  # Here, so that the driver never waits for these imports.
+            from xlm_platform.launch.ray_train import fit  # Here, so that the launcher never waits for these imports.
 
             fit(work, workers, scratch, ray.get_runtime_context().current_actor)
         finally:
-            self.events.put(None)
-
-    def interrupt(self) -> None:
-        self.interruption.set()
-
-    def wait_for_interruption(self) -> None:
-        self.interruption.wait()
+            self.messages.put(Ended())
 
     def cancel(self) -> None:
         self.cancelled = True
-        self.interrupt()
+        self.request_stop()
 
-    def put(self, event: Any) -> None:
-        # Workers outlive a killed driver by seconds, and must not save into a run whose lock is free again.
-        if self.cancelled or (self.driver and _identity(self.driver[0]) != self.driver):
+    def put(self, message: Message) -> None:
+        # Workers outlive a killed launcher by seconds, and must not save into a run whose lock is free again.
+        if self.cancelled or (self.sees_launcher and not self._launcher_lives()):
             raise RuntimeError("Whoever started this run has left it.")
-        self.events.put(event)
+        self.messages.put(message)
 
-    def get(self) -> Any:
-        return self.events.get()
+    def get(self) -> Message:
+        return self.messages.get()
+
+    def _launcher_lives(self) -> bool:
+        pid, _ = self.launcher
+        return _identity(pid) == self.launcher

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 import xxhash
@@ -22,24 +22,30 @@ from xlm_platform.stream.plan import Plan
 
 RECORD = "checkpoint.json"
 _BEING_WRITTEN = "being-written"  # This file tells a save that was cut short from a checkpoint that lost its record.
+FILE_BYTES = 1 << 29  # A file of tensors passes through memory whole, so a large model gets many.
 _CHOICE = "choice.json"
-MODEL, OPTIMIZER = "model", "optimizer"  # How the names of tensor files begin.
+# The names of tensor files begin with these.
+MODEL = "model"
+OPTIMIZER = "optimizer"
 Loaded = TypeVar("Loaded")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Record:
+    """What a checkpoint says of itself."""
+
     step: int
     config: EncoderConfig
-    plan: Plan | None  # Fine-tuning has none.
-    corpus_digest: str
-    valid: Scores  # Empty unless this step was validated.
-    valid_loss: float | None  # The one that the run watches.
-    stale: int  # Validations since the best.
-    early_stopping: bool
+    corpus_digest: str  # In a fine-tuning, the digest of its model, examples and settings.
     tokens_per_second: float
-    files: dict[str, str]
+    valid: Scores = field(default_factory=dict)  # Empty unless this step was validated.
+    valid_loss: float | None = None  # The one that the run watches.
+    files: dict[str, str] = field(default_factory=dict)  # The hash of each.
     shards: int = 1  # How many ranks each wrote their rows of every tensor.
+    # The rest is for pretraining alone.
+    plan: Plan | None = None
+    stale: int = 0  # Validations since the best.
+    early_stopping: bool = False
     awaits_validation: bool = False  # A step is saved before it is validated, and its record is written again after.
 
 
@@ -58,6 +64,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint | None":
+        """Read a folder's record. Return None if it has none."""
         record = (folder / RECORD).read_record(Record)
         return cls(folder, record) if record else None
 
@@ -66,11 +73,11 @@ class Checkpoint:
         return self.record.config
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(
-            {name: self.read(name) for name in self.record.files if not name.endswith(".safetensors")}
-        )
+        names = [name for name in self.record.files if not name.endswith(".safetensors")]
+        return load_tokenizer({name: self.read(name) for name in names})
 
     def read(self, name: str) -> bytes:
+        """Read and verify one file."""
         file = self.folder / name
         content = file.read() if file.exists() else b""
         if xxhash.xxh3_128_hexdigest(content) != self.record.files[name]:
@@ -81,6 +88,7 @@ class Checkpoint:
         return (self.read(name) for name in self.record.files if name.startswith(prefix))
 
     def verified(self, prefix: str = "") -> "Checkpoint":
+        """Raise Damaged unless the files whose names begin so are whole."""
         for _ in self.read_all(prefix):
             pass
         return self
@@ -88,6 +96,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """The checkpoints in one folder. A running command changes them through `writer.CheckpointWriter`."""
+
     root: Location
 
     @classmethod
@@ -98,7 +108,7 @@ class Checkpoints:
         return any((folder / RECORD).exists() for folder in self._folders())
 
     def listed(self) -> list[Checkpoint]:
-        """Those whose record can be read, oldest first."""
+        """List those whose record can be read, oldest first."""
         found = []
         for folder in self._folders():
             with suppress(Damaged):
@@ -106,7 +116,7 @@ class Checkpoints:
         return [checkpoint for checkpoint in found if checkpoint]
 
     def load_newest(self, load: Callable[[Checkpoint], Loaded], tell: Callable[[str], None]) -> Loaded | None:
-        """`load` of the newest checkpoint that is whole, or None if none was ever finished."""
+        """Apply `load` to the newest checkpoint that is whole. Return None if none was ever finished."""
         for folder in reversed(self._folders()):
             try:
                 if checkpoint := Checkpoint.open(folder):
@@ -119,9 +129,15 @@ class Checkpoints:
 
     def chosen(self, tell: Callable[[str], None], verify: bool = True) -> Checkpoint | None:
         """Return the run's model, which is its last checkpoint or its best."""
-        check = (lambda checkpoint: checkpoint.verified(MODEL)) if verify else (lambda checkpoint: checkpoint)
+
+        def check(checkpoint: Checkpoint) -> Checkpoint:
+            return checkpoint.verified(MODEL) if verify else checkpoint
+
         last = self.load_newest(check, tell)
-        if last and (best := self.best(last.record.step)) and self._prefers(best, last):
+        if last is None:
+            return None
+        best = self.best(last.record.step)
+        if best and self._prefers(best, last):
             try:
                 return check(best)
             except Damaged as error:
@@ -144,7 +160,7 @@ class Checkpoints:
         return self.root / f"step-{step:09d}"
 
     def write_files(self, step: int, files: Iterable[tuple[str, bytes]]) -> dict[str, str]:
-        """Return their hashes. If the disk fills up, what was written gives its room back."""
+        """Write a step's files, and return their hashes. On a full disk, they give their room back."""
         folder = self.folder(step)
         hashes: dict[str, str] = {}
         (folder / _BEING_WRITTEN).write(b"")
@@ -164,14 +180,8 @@ class Checkpoints:
         (self.folder(record.step) / RECORD).write_record(record)
         (self.folder(record.step) / _BEING_WRITTEN).remove()
 
-    def replace_with(self, record: Record, files: Iterable[tuple[str, bytes]]) -> None:
-        """The others go only once it is whole."""
-        self.remove([record.step])
-        self.commit(replace(record, files=self.write_files(record.step, files)))
-        self.remove(step for step in self._steps() if step != record.step)
-
     def best(self, step: int) -> Checkpoint | None:
-        """The one with the lowest validation loss, up to `step`."""
+        """Find the one with the lowest validation loss, up to `step`."""
         return min(self._validated(step), key=lambda checkpoint: checkpoint.record.valid_loss or 0.0, default=None)
 
     def resumable(self, tell: Callable[[str], None]) -> Checkpoint | None:
@@ -199,21 +209,25 @@ class Checkpoints:
         """
         steps = [checkpoint.record.step for checkpoint in self.listed() if checkpoint.record.step <= step]
         best = self.best(step)
-        older = [one for one in steps[:-keep] if not (best and one == best.record.step)]
-        removed = [one for one in older if not spared(one)]
+        best_step = best.record.step if best else None
+        removed = [older for older in steps[:-keep] if older != best_step and not spared(older)]
         self.remove(removed)
         return removed
 
     def remove(self, steps: Iterable[int]) -> None:
-        """The record goes last, so that a removal that is cut short is taken up again by the next pruning."""
+        """Remove checkpoints. The record goes last, so the next pruning takes up a removal that was cut short."""
         for step in steps:
             for file in self.folder(step).children():
                 if file.base_name not in (RECORD, _BEING_WRITTEN):
                     file.remove()
             self.folder(step).remove()
 
+    def remove_all_but(self, step: int) -> None:
+        self.remove(other for other in self._steps() if other != step)
+
     def _validated(self, step: int) -> list[Checkpoint]:
-        return [one for one in self.listed() if one.record.valid_loss is not None and one.record.step <= step]
+        earlier = [checkpoint for checkpoint in self.listed() if checkpoint.record.step <= step]
+        return [checkpoint for checkpoint in earlier if checkpoint.record.valid_loss is not None]
 
     def _was_cut_short(self, step: int) -> bool:
         names = {file.base_name for file in self.folder(step).children()}
@@ -221,9 +235,8 @@ class Checkpoints:
         return has_no_file or (_BEING_WRITTEN in names and RECORD not in names)
 
     def _steps(self) -> list[int]:
-        return [
-            int(match[1]) for one in self.root.children() if (match := re.fullmatch(r"step-(\d{9})", one.base_name))
-        ]
+        matches = [re.fullmatch(r"step-(\d{9})", child.base_name) for child in self.root.children()]
+        return [int(match[1]) for match in matches if match]
 
     def _folders(self) -> list[Location]:
         return [self.folder(step) for step in self._steps()]

@@ -1,4 +1,4 @@
-"""`xlm tune` from the driver's side: prepare, run the trials that have not ended, record them, and report."""
+"""`xlm tune` in the command's own process: prepare, run the trials that have not ended, record them, and report."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,26 +13,29 @@ from xlm_platform.scores.version import SCORING_VERSION, check_scoring_version
 from xlm_platform.search.plots import label
 from xlm_platform.search.proposals import Proposals, known_points
 from xlm_platform.search.ranking import Ranked, ranked, verdict
-from xlm_platform.search.records import SCORED_LANGUAGES, Scoring, SearchRecord, Trial, Trials
+from xlm_platform.search.records import (
+    BUDGET,
+    SCORED_LANGUAGES,
+    SCORED_SPANS,
+    TASK_PREFIX,
+    TASK_SEEDS,
+    Scoring,
+    SearchRecord,
+    Trial,
+    Trials,
+)
 from xlm_platform.search.report import PAGE, WINNER, report_files
 from xlm_platform.search.shared import Shared, settle
 from xlm_platform.search.space import Point, Space, settings_at
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.resume_rules import fixed_settings, refuse_changes
+from xlm_platform.settings.roles import Role
 from xlm_platform.storage.cache import key_of
 from xlm_platform.storage.layout import SEARCH
 from xlm_platform.storage.location import Damaged
 from xlm_platform.tasks.dataset import load_dataset
 from xlm_platform.tracking.tracker import Tracker, job_parameters
 
-_FIXED = (
-    "search.score",
-    "search.equal",
-    "search.trial_seconds",
-    "search.asha",
-    "train.steps",
-    "evaluate.",
-)
 _MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
@@ -49,7 +52,7 @@ class Searched:
 
 
 def tune(job: Job) -> Searched:
-    """The space, the seeds and the budget may grow between launches. Trials that have ended stay as they are."""
+    """Run or resume a search. The space, the seeds and the budget may grow, and trials that have ended stay."""
     space = Space.of(job)
     points = known_points(space, job.search)
     with at_work(job, SEARCH) as (runtime, lease):
@@ -65,56 +68,67 @@ class _FoundDamage(Damaged):
 
 
 def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, runtime: Runtime) -> Searched:
-    folder, so_far = job.folder, trials.all()
+    folder = job.folder
+    so_far = trials.all()
     stored = (folder / SEARCH).read_record(SearchRecord)
     earlier = stored if so_far else None
     if earlier:  # This much is known before any text is read.
         refuse_changes(job, earlier.settings, fixed_settings(job))
     thorough = any(trial.found_damage for trial in so_far)
-    setting = settle(job, space, folder, runtime.map, points, earlier, thorough)
-    record = SearchRecord(_settings(job, setting), setting.digests, "", SCORING_VERSION, setting.modernbert_layers)
+    shared = settle(job, space, folder, runtime.map, points, earlier, thorough)
+    record = SearchRecord(_settings(job, shared), shared.digests, "", SCORING_VERSION, shared.modernbert_layers)
     if earlier:
         refuse_changes(job, earlier.settings, record.settings)
         record = replace(record, digests=earlier.digests | record.digests, scoring_version=earlier.scoring_version)
-    proposals = Proposals(space, job.search, trials, setting.scoring.sign)
+    proposals = Proposals(space, job.search, trials, shared.scoring.sign)
     first = proposals.next()
-    if first is not None and setting.task:
-        check_scoring_version(record.scoring_version, load_dataset(setting.task.task).task, folder)
+    if first is not None and shared.task:
+        check_scoring_version(record.scoring_version, load_dataset(shared.task.task).task, folder)
     with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
         (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
         parent.parameters(job_parameters(job))
-        ended = _run(setting, trials, first, proposals, parent, runtime)
+        ended = _run(shared, trials, first, proposals, parent, runtime)
         if reasons := [trial.reason for trial in ended if trial.found_damage]:
             raise _FoundDamage(reasons[0])
-        return _conclude(job, space, setting.scoring, ended, parent)
+        return _conclude(job, space, shared.scoring, ended, parent)
 
 
 def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], parent: Tracker) -> Searched:
-    folder, files = job.folder, report_files(job, space, scoring, ended)
+    folder = job.folder
+    files = report_files(job, space, scoring, ended)
     for name, content in files.items():
         (folder / name).write(content)
     parent.files("report", lambda target: _write(files, target))
-    if not (points := ranked(ended, scoring)):
+    points = ranked(ended, scoring)
+    if not points:
         reason = next((trial.reason for trial in ended if trial.status == "failed"), "")
         raise UserError(f"No trial finished. {reason} All the reasons are in {folder / PAGE}.")
     parent.metrics(len(ended), {f"best/{name}": value for name, value in points[0].summary.items()})
-    page, winner = (folder / PAGE).name, (folder / WINNER).name
-    return Searched(ended, points, points[0], verdict(ended, scoring), scoring, page, winner, parent.run_id)
-
-
-def _settings(job: Job, setting: Shared) -> dict[str, Any]:
-    spans = {code: [vars(span) for span in own] for code, own in setting.quick.spans.items()}
-    scored = {name: getattr(setting.scoring, name) for name in ("name", "languages", "high", "low")}
-    task = setting.task and task_settings(setting.task, load_dataset(setting.task.task))
-    seeds = setting.task and [setting.task.train.seed, setting.task.train.seeds]
-    own = {key: value for key, value in job.flat().items() if key.startswith(_FIXED)}
-    return (
-        fixed_settings(job)
-        | own
-        | {SCORED_LANGUAGES: scored, "the scored spans": key_of(spans), "the budget": setting.budget}
-        | {f"in search.task, {key}": value for key, value in (task or {}).items()}
-        | {"the task's seeds": seeds}
+    return Searched(
+        trials=ended,
+        points=points,
+        best=points[0],
+        verdict=verdict(ended, scoring),
+        scoring=scoring,
+        report=(folder / PAGE).name,
+        best_job=(folder / WINNER).name,
+        mlflow_run_id=parent.run_id,
     )
+
+
+def _settings(job: Job, shared: Shared) -> dict[str, Any]:
+    """Return what a search stores and compares at each launch, so that all its trials can be ranked together."""
+    spans = {code: [vars(span) for span in of_language] for code, of_language in shared.quick.spans.items()}
+    settings = fixed_settings(job) | job.flat_with(Role.FIXED_IN_SEARCH)
+    settings[SCORED_LANGUAGES] = {name: getattr(shared.scoring, name) for name in ("name", "languages", "high", "low")}
+    settings[SCORED_SPANS] = key_of(spans)
+    settings[BUDGET] = shared.budget
+    settings[TASK_SEEDS] = None
+    if task := shared.task:
+        settings[TASK_SEEDS] = [task.train.seed, task.train.seeds]
+        for key, value in task_settings(task, load_dataset(task.task)).items():
+            settings[TASK_PREFIX + key] = value
+    return settings
 
 
 def _write(files: dict[str, bytes], folder: Path) -> None:
@@ -122,37 +136,56 @@ def _write(files: dict[str, bytes], folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _run(
-    setting: Shared, trials: Trials, first: Trial | None, proposals: Proposals, parent: Tracker, runtime: Runtime
-) -> list[Trial]:
-    children: dict[str, Tracker] = {}
-    died: dict[str, Trial] = {}  # These are not stored, so the next launch tries them again.
+class _TrialLog:
+    """Shows what becomes of each trial, and records it in a nested MLflow run."""
 
-    def started(trial: Trial) -> None:
-        children[trial.name] = parent.child(trial.name, f"{label(trial.params)}, seed {trial.seed}"[:200])
-        children[trial.name].parameters(settings_at(trial.params) | {"seed": trial.seed})
+    def __init__(self, parent: Tracker, trials: Trials, score_name: str) -> None:
+        self.parent = parent
+        self.trials = trials
+        self.score_name = score_name
+        self.children: dict[str, Tracker] = {}
+        self.died: dict[str, Trial] = {}  # These are not stored as failed, so the next launch tries them again.
 
-    def ended(trial: Trial, death: str | None) -> None:
-        if (trial := trials.get(trial)).status == "running":
-            trial = died[trial.name] = replace(trial, status="failed", score=None, reason=death or trial.reason)
-        child = children.pop(trial.name)
+    def started(self, trial: Trial) -> None:
+        child = self.parent.child(trial.name, _title(trial)[:200])
+        child.parameters(settings_at(trial.params) | {"seed": trial.seed})
+        self.children[trial.name] = child
+
+    def measured(self, trial: Trial, step: int, metrics: dict[str, float]) -> None:
+        self.children[trial.name].metrics(step, metrics)
+
+    def ended(self, trial: Trial, death: str | None) -> None:
+        trial = self.trials.get(trial)
+        if trial.status == "running":
+            trial = replace(trial, status="failed", score=None, reason=death or trial.reason)
+            self.died[trial.name] = trial
+        child = self.children.pop(trial.name)
         child.metrics_by_language(trial.steps, "scores", {"score_by_language": trial.languages})
         child.end(_MLFLOW_STATUS[trial.status], trial.reason)
-        outcome = (
-            f"{setting.scoring.name} {trial.score:.4f}"
-            if trial.status == "finished"
-            else f"{trial.status}. {trial.reason}"
-        )
-        note(f"{label(trial.params)}, seed {trial.seed}: {outcome} ({trial.seconds:.0f} s)")
+        if trial.status == "finished":
+            outcome = f"{self.score_name} {trial.score:.4f}"
+        else:
+            outcome = f"{trial.status}. {trial.reason}"
+        note(f"{_title(trial)}: {outcome} ({trial.seconds:.0f} s)")
 
+
+def _title(trial: Trial) -> str:
+    return f"{label(trial.params)}, seed {trial.seed}"
+
+
+def _run(
+    shared: Shared, trials: Trials, first: Trial | None, proposals: Proposals, parent: Tracker, runtime: Runtime
+) -> list[Trial]:
+    """Run the proposed trials. Return them, with the earlier ones that still lie in the space."""
+    log = _TrialLog(parent, trials, shared.scoring.name)
     try:
         if first is not None:
             runtime.start()
-            from xlm_platform.search.ray_tune import Listener, run_trials  # Ray reads its settings when it is imported.
+            from xlm_platform.search.ray_tune import run_trials  # Ray reads its settings when it is imported.
 
-            listener = Listener(started, lambda trial, step, values: children[trial.name].metrics(step, values), ended)
-            run_trials(setting, trials, first, proposals, listener, runtime)
-    finally:  # Also those that a killed launch left open.
+            run_trials(shared, trials, first, proposals, log, runtime)
+    finally:  # This also closes those that a killed launch left open.
         parent.end_children({trial.name: _MLFLOW_STATUS.get(trial.status, "KILLED") for trial in trials.all()})
-    earlier = {one.name: one for one in trials.all() if one.status != "running" and proposals.space.holds(one.params)}
-    return [died.get(name) or trials.get(trial) for name, trial in (proposals.proposed | earlier).items()]
+    ended = [trial for trial in trials.all() if trial.status != "running"]
+    earlier = {trial.name: trial for trial in ended if proposals.space.holds(trial.params)}
+    return [log.died.get(name) or trials.get(trial) for name, trial in (proposals.proposed | earlier).items()]

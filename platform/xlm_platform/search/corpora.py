@@ -11,12 +11,13 @@ from xlm_platform.search.records import SearchRecord
 from xlm_platform.search.space import Point, Space, job_at, settings_at
 from xlm_platform.settings.base import Source
 from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.roles import Role
 from xlm_platform.storage.cache import Cache, key_of
 from xlm_platform.storage.layout import CORPORA
 from xlm_platform.storage.location import Location, StorageFault
 from xlm_platform.train.planning.inputs import RunInputs
 
-_HOLDING_OUT = ("data.text", "data.valid", "data.aliases", "data.held_out")
+_FIRST = "first-"  # It begins the stored name of a preparation that only finds the held-out text.
 
 Corpora = dict[str, Corpus | str]  # By the point's key: its corpus, or why there is none.
 
@@ -32,18 +33,18 @@ def prepare_points(
     space: Space,
     points: list[Point],
     folder: Location,
-    run: Map,
+    parallel: Map,
     earlier: SearchRecord | None,
     thorough: bool,
 ) -> PreparedPoints:
-    final = _Preparer(points, folder / CORPORA, "", earlier.digests if earlier else {}, run, thorough)
-    if not any(key.startswith(_HOLDING_OUT) for key in space.keys):
+    final = _Preparer(points, folder / CORPORA, "", earlier.digests if earlier else {}, parallel, thorough)
+    if not any(Job.has_role(key, Role.HOLDS_OUT) for key in space.keys):
         corpora = final.prepare_all(job)
         return PreparedPoints(corpora, _shared_texts(job, corpora), job)
     # Each point would hold out other lines, and train on the others'. So they are prepared twice.
-    pins = {key_of(point): final.pin(point, "first-").read_record(SourcedCorpus) for point in points if earlier}
+    pins = {key_of(point): final.pin(point, _FIRST).read_record(SourcedCorpus) for point in points if earlier}
     digests = {key: pinned.corpus.digest for key, pinned in pins.items() if pinned}
-    texts = _shared_texts(job, replace(final, prefix="first-", digests=digests).prepare_all(job))
+    texts = _shared_texts(job, replace(final, prefix=_FIRST, digests=digests).prepare_all(job))
     job = _with_validation(job, texts, folder)
     return PreparedPoints(final.prepare_all(job), texts, job)
 
@@ -54,7 +55,7 @@ class _Preparer:
     pins: Location
     prefix: str
     digests: dict[str, str]  # Of the corpora that the search has begun on.
-    run: Map
+    parallel: Map
     thorough: bool
 
     def pin(self, point: Point, prefix: str) -> Location:
@@ -76,8 +77,8 @@ class _Preparer:
 
     def _prepare(self, job: Job, point: Point, quiet: bool) -> Corpus:
         digest = self.digests.get(key_of(point))
-        setup = RunInputs.of(job_at(job, point), anew=True, quiet=quiet, has_tokens=digest is not None)
-        corpus = setup.pinned_corpus(self.pin(point, self.prefix), digest, self.run, self.thorough)
+        inputs = RunInputs.of(job_at(job, point), anew=True, quiet=quiet, has_tokens=digest is not None)
+        corpus = inputs.pinned_corpus(self.pin(point, self.prefix), digest, self.parallel, self.thorough)
         wanted = settings_at(point).get("data.max_languages") or 0
         if wanted > len(corpus.languages) + len(corpus.left_out):
             self.pin(point, self.prefix).remove()
@@ -98,7 +99,8 @@ def _with_validation(job: Job, texts: dict[str, list[str]], folder: Location) ->
     sources = []
     for code, lines in texts.items():
         text = "\n".join(lines)
-        if not (file := folder / "valid" / f"{key_of(code, text)}.txt").exists():
+        file = folder / "valid" / f"{key_of(code, text)}.txt"
+        if not file.exists():
             file.write(text.encode())
         sources.append(Source(path=file.name, language=code))
-    return job.model_copy(update={"data": job.data.model_copy(update={"valid": sources})})
+    return job.with_value("data.valid", sources)

@@ -10,13 +10,13 @@ from typing import Any
 from xlm_models.errors import UserError
 from xlm_platform.search.records import Trial, Trials
 from xlm_platform.search.space import MAX_POINTS, Point, Space
-from xlm_platform.settings.search import Range, Search
+from xlm_platform.settings.search import Search
 
 DEFAULT_POINTS = 20
 
 
 def _method(space: Space, search: Search) -> str:
-    if search.method == "grid" and space.has_ranges:
+    if search.method == "grid" and space.ranges:
         raise UserError("A grid cannot take a range. List its values, or set search.method to random or optuna.")
     # The first points of a grid would all share the first key's value.
     return search.method or ("random" if space.size > (search.trials or MAX_POINTS) else "grid")
@@ -28,17 +28,22 @@ def _most(space: Space, search: Search) -> int:
 
 
 def known_points(space: Space, search: Search) -> list[Point] | None:
-    """The points that the search may reach, unless they depend on its results."""
-    if (method := _method(space, search)) == "optuna":
+    """List the points that the search may reach. Return None if they depend on its results."""
+    method = _method(space, search)
+    if method == "optuna":
         return None
-    return list(itertools.islice(space.grid() if method == "grid" else space.random(0), _most(space, search)))
+    points = space.grid() if method == "grid" else space.random(0)
+    return list(itertools.islice(points, _most(space, search)))
 
 
 class Proposals:
     """Every point gets every seed. Trials that have ended are not proposed again."""
 
     def __init__(self, space: Space, search: Search, trials: Trials, sign: int) -> None:
-        self.space, self.search, self.trials, self.sign = space, search, trials, sign
+        self.space = space
+        self.search = search
+        self.trials = trials
+        self.sign = sign
         self.most = _most(space, search)
         self.deadline = time.monotonic() + (search.seconds or float("inf"))
         self.proposed: dict[str, Trial] = {}
@@ -46,12 +51,14 @@ class Proposals:
         self._points = itertools.islice(known_points(space, search) or self._from_optuna(), self.most)
 
     def next(self) -> Trial | None:
-        """Past the deadline no new point is begun."""
+        """Return the next trial to run, if there is one. Past the deadline, no new point is begun."""
         while True:
             while self._waiting:
-                if (trial := self.trials.get(self._waiting.popleft())).status == "running":
+                trial = self.trials.get(self._waiting.popleft())
+                if trial.status == "running":
                     return trial
-            if (point := next(self._points, None)) is None:
+            point = next(self._points, None)
+            if point is None:
                 return None
             seeds = [Trial(point, seed) for seed in range(self.search.seeds)]
             if time.monotonic() > self.deadline and self.trials.get(seeds[0]).status == "running":
@@ -60,19 +67,20 @@ class Proposals:
             self.proposed |= {trial.name: trial for trial in seeds}
 
     def _from_optuna(self) -> Iterator[Point]:
-        """Stored points first. Where Optuna asks for one again, a random one takes its place."""
+        """Yield the stored points, and then Optuna's. Where it repeats itself, a random one takes its place."""
         seen = {trial.point: trial.params for trial in self.trials.all() if self.space.holds(trial.params)}
         yield from list(seen.values())
         spare = self.space.random(0)
         while True:
             candidates = itertools.chain([_ask_optuna(self.space, self._results(seen), len(seen))], spare)
-            if (new := next((own for own in candidates if Trial(own, 0).point not in seen), None)) is None:
+            new = next((point for point in candidates if Trial(point, 0).point not in seen), None)
+            if new is None:
                 return
             seen[Trial(new, 0).point] = new
             yield new
 
     def _results(self, points: dict[str, Point]) -> list[tuple[Point, float]]:
-        """Lower is better. A trial that failed or was stopped counts as the worst."""
+        """Return each point's mean, where lower is better. A trial that failed or was stopped is the worst."""
         ended = [trial for trial in self.trials.all() if trial.status != "running" and trial.point in points]
         worst = max((self.sign * trial.score for trial in ended if trial.score is not None), default=0.0)
         values = defaultdict(list)
@@ -82,17 +90,18 @@ class Proposals:
 
 
 def _ask_optuna(space: Space, results: list[tuple[Point, float]], seed: int) -> Point:
-    """The study is rebuilt from the results each time, so nothing else is stored."""
+    """Ask for one point. The study is rebuilt from the results each time, so nothing else is stored."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    kinds: Any = optuna.distributions
-    ranges = {name: axis for name, axis in space.axes.items() if isinstance(axis, Range)}
-    lists = {name: axis for name, axis in space.axes.items() if isinstance(axis, list)}
-    distributions = {name: kinds.CategoricalDistribution(range(len(axis))) for name, axis in lists.items()} | {
-        name: (kinds.IntDistribution if axis.whole else kinds.FloatDistribution)(axis.min, axis.max, log=axis.log)
-        for name, axis in ranges.items()
-    }
+    lists = space.lists
+    ranges = space.ranges
+    distributions: dict[str, Any] = {}
+    for name, values in lists.items():
+        distributions[name] = optuna.distributions.CategoricalDistribution(range(len(values)))
+    for name, axis in ranges.items():
+        kind: Any = optuna.distributions.IntDistribution if axis.whole else optuna.distributions.FloatDistribution
+        distributions[name] = kind(axis.min, axis.max, log=axis.log)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=5))
     for point, value in results:
         params = point | {name: axis.index(point[name]) for name, axis in lists.items()}

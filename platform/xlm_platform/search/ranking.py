@@ -28,7 +28,7 @@ class Ranked:
 
 @dataclass(frozen=True)
 class Lead:
-    """Of the best point over the next. A margin is half of a 95% interval, or None if it cannot be told."""
+    """The best point's lead over the next. A margin is half of a 95% interval, or None if it cannot be told."""
 
     size: float
     seed_margin: float | None
@@ -48,24 +48,28 @@ class Lead:
 
 
 def ranked(trials: Sequence[Trial], scoring: Scoring) -> list[Ranked]:
-    """A point of which any seed failed or was stopped cannot win."""
-    points = [
-        Ranked(
-            own[0].params,
-            statistics.fmean(trial.summary["all"] for trial in own),
-            {name: statistics.fmean(trial.summary[name] for trial in own) for name in own[0].summary},
-            {code: statistics.fmean(trial.languages[code] for trial in own) for code in scoring.languages},
-            len(own),
-            statistics.fmean(trial.flops for trial in own),
-            statistics.fmean(trial.seconds for trial in own),
-        )
-        for own in _finished(trials)
-    ]
+    """List the points, best first. A point of which any seed failed or was stopped is left out."""
+    points = [_over_seeds(seeds, scoring.languages) for seeds in _finished(trials)]
     return sorted(points, key=lambda point: scoring.sign * point.score)
 
 
+def _over_seeds(seeds: Sequence[Trial], languages: Sequence[str]) -> Ranked:
+    summary = {name: statistics.fmean(trial.summary[name] for trial in seeds) for name in seeds[0].summary}
+    return Ranked(
+        params=seeds[0].params,
+        score=summary["all"],
+        summary=summary,
+        languages={code: statistics.fmean(trial.languages[code] for trial in seeds) for code in languages},
+        seeds=len(seeds),
+        flops=statistics.fmean(trial.flops for trial in seeds),
+        seconds=statistics.fmean(trial.seconds for trial in seeds),
+    )
+
+
 def verdict(trials: Sequence[Trial], scoring: Scoring) -> str:
-    if len(points := ranked(trials, scoring)) < 2:
+    """Say in a few sentences how far the best point's lead can be trusted."""
+    points = ranked(trials, scoring)
+    if len(points) < 2:
         return "Only one point finished, so there is nothing to compare it with." if points else "No trial finished."
     lead = lead_of(trials, scoring)
     sentences = [_against_noise(lead)]
@@ -104,7 +108,7 @@ def _against_noise(lead: Lead) -> str:
 
 
 def _seed_margin(finished: Sequence[Sequence[Trial]], first_seeds: int, second_seeds: int) -> float | None:
-    """A t-test, with the variance between seeds pooled over all points."""
+    """Return a t-test's margin, with the variance between seeds pooled over all points."""
     repeated = [[trial.summary["all"] for trial in seeds] for seeds in finished if len(seeds) > 1]
     if not repeated:
         return None
@@ -114,7 +118,7 @@ def _seed_margin(finished: Sequence[Sequence[Trial]], first_seeds: int, second_s
 
 
 def _text_margin(first: Parts, second: Parts, by_language: dict[str, float]) -> float | None:
-    """A paired t-test over the parts of the text. If a language has no parts, the languages serve as the parts."""
+    """Return a paired t-test's margin over the parts of the text, or over the languages if one has no parts."""
     has_parts = all(first.get(code) and second.get(code) for code in by_language)
     differences = differences_by_part(first, second) if has_parts else list(by_language.values())
     return margin_of(differences) if len(differences) > 1 else None
@@ -127,7 +131,9 @@ def _parts(trials: Sequence[Trial], point: Ranked) -> Parts:
 
 
 def _finished(trials: Sequence[Trial]) -> list[list[Trial]]:
-    out, by_point = {trial.point for trial in trials if trial.status in ("failed", "stopped")}, defaultdict(list)
+    """Group the finished trials by point, without the points of which a seed failed or was stopped."""
+    out = {trial.point for trial in trials if trial.status in ("failed", "stopped")}
+    by_point = defaultdict(list)
     for trial in trials:
         if trial.status == "finished" and trial.point not in out:
             by_point[trial.point].append(trial)

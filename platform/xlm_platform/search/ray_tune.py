@@ -1,19 +1,17 @@
 """Run the trials on Ray Tune, as many at once as the cluster has room for."""
 
 import itertools
-import time
-import uuid
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import ray
 from ray import tune
 
 from xlm_models.errors import UserError
 from xlm_platform.launch.resources import Room, room_for_trials
-from xlm_platform.launch.supervisor import supervised
+from xlm_platform.launch.stop import StopCheck, StopSwitch, start_switch
 from xlm_platform.runtime.embedded import environment
 from xlm_platform.runtime.nodes import live_nodes
 from xlm_platform.runtime.session import Runtime
@@ -22,10 +20,8 @@ from xlm_platform.search.proposals import Proposals
 from xlm_platform.search.records import Paused, Trial, Trials
 from xlm_platform.search.shared import Shared
 from xlm_platform.search.space import Point, job_at
-from xlm_platform.search.stop_flag import PassOn, Raised
+from xlm_platform.search.trainable import trainable
 from xlm_platform.settings.pretraining import Job
-from xlm_platform.storage.location import Location
-from xlm_platform.train.on_ray import pretraining
 
 _VARIABLES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -35,11 +31,13 @@ _VARIABLES = {
 }
 
 
-@dataclass(frozen=True)
-class Listener:
-    started: Callable[[Trial], None]
-    measured: Callable[[Trial, int, dict[str, float]], None]
-    ended: Callable[[Trial, str | None], None]  # With the reason, if its process died.
+class Listener(Protocol):
+    """It hears what becomes of each trial, in the command's own process."""
+
+    def started(self, trial: Trial) -> None: ...
+    def measured(self, trial: Trial, step: int, metrics: dict[str, float]) -> None: ...
+    def ended(self, trial: Trial, death: str | None) -> None:
+        """Hear of a trial's end. `death` is the reason, if its process died."""
 
 
 class _Searcher(tune.search.Searcher):
@@ -55,12 +53,17 @@ class _Searcher(tune.search.Searcher):
         stop: StopRequest,
     ) -> None:
         super().__init__()
-        self.proposals, self.job, self.trials = proposals, job, trials
-        self.listener, self.log, self.stop = listener, log, stop
+        self.proposals = proposals
+        self.job = job
+        self.trials = trials
+        self.listener = listener
+        self.log = log
+        self.stop = stop
         self.known: dict[str, Trial] = {}
 
     def suggest(self, trial_id: str) -> Any:
-        if self.stop.made() or (trial := next(self.proposals, None)) is None:
+        trial = None if self.stop.made() else next(self.proposals, None)
+        if trial is None:
             return self.FINISHED
         self.known[trial_id] = trial
         self.listener.started(trial)
@@ -72,7 +75,8 @@ class _Searcher(tune.search.Searcher):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         trial = self.known[trial_id]
-        if not (self.stop.made() and self.trials.get(trial).status == "running"):  # That one has only paused.
+        has_paused = self.stop.made() and self.trials.get(trial).status == "running"
+        if not has_paused:
             self.listener.ended(trial, f"Its process died. Ray's log is {self.log}" if error else None)
 
     def get_state(self) -> dict[str, Any]:
@@ -85,80 +89,64 @@ class _Searcher(tune.search.Searcher):
         pass
 
 
+class _PassOnStop(tune.Callback):
+    """Asks the trials to save and stop, once the command has had a signal."""
+
+    def __init__(self, stop: StopRequest, switch: Any) -> None:
+        self.stop = stop
+        self.switch = switch
+        self.passed_on = False
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **_: Any) -> None:
+        if not self.stop.made():
+            return
+        if not any(trial.status == "RUNNING" for trial in trials):
+            raise Paused  # The others may wait for room without end, and have nothing to save.
+        if not self.passed_on:
+            self.switch.request_stop.remote()
+            self.passed_on = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
 def run_trials(
-    setting: Shared, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
+    shared: Shared, trials: Trials, first: Trial, proposals: Proposals, listener: Listener, runtime: Runtime
 ) -> None:
-    job, nodes = setting.job, live_nodes().values()
+    """Run `first` and each later proposal, until there is none or the command is asked to stop."""
+    job = shared.job
     worker_counts = [_workers_at(job, point) for point in proposals.space.single_changes()]
-    room = room_for_trials(job.cluster, nodes, worker_counts, proposals.most * job.search.seeds)
-    stop, flag = StopRequest(), job.folder / f"stop-{uuid.uuid4().hex}"
-    searcher = _Searcher(itertools.chain([first], iter(proposals.next, None)), job, trials, listener, runtime.log, stop)
-
-    def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        """A larger trial only drives a Ray Train run, whose workers have their own."""
-        own: dict[str, float] = {"CPU": room.cpus, "GPU": int(room.gpu)} if config["workers"] == 1 else {"memory": 1}
-        return tune.PlacementGroupFactory([own])
-
-    trainable = tune.with_parameters(_trainable, setting=setting, trials=trials, room=room, flag=flag)
-    with environment(_VARIABLES | {"TUNE_MAX_PENDING_TRIALS_PG": str(room.trials)}), stop, suppress(Paused):
+    room = room_for_trials(job.cluster, live_nodes().values(), worker_counts, proposals.most * job.search.seeds)
+    variables = _VARIABLES | {"TUNE_MAX_PENDING_TRIALS_PG": str(room.trials)}
+    with environment(variables), StopRequest() as stop, suppress(Paused):
         stop.listen()
-        stop.callback(flag.remove)
+        switch = start_switch(StopSwitch)
+        stop.callback(ray.kill, switch)
+        to_run = itertools.chain([first], iter(proposals.next, None))
+        bound = tune.with_parameters(
+            trainable, shared=shared, trials=trials, room=room, should_stop=StopCheck.of(switch)
+        )
         tune.Tuner(
-            tune.with_resources(trainable, resources),
-            # Reused, a process imports torch once for all of its trials.
+            tune.with_resources(bound, lambda config: _resources(room, config["workers"])),
             tune_config=tune.TuneConfig(
-                search_alg=searcher,
+                search_alg=_Searcher(to_run, job, trials, listener, runtime.log, stop),
                 num_samples=-1,
                 max_concurrent_trials=room.trials,
-                reuse_actors=True,
+                reuse_actors=True,  # So a process imports torch once for all of its trials.
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
-            run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0, callbacks=[PassOn(stop, flag)]),
+            run_config=tune.RunConfig(storage_path=runtime.scratch, verbose=0, callbacks=[_PassOnStop(stop, switch)]),
         ).fit()
 
 
+def _resources(room: Room, workers: int) -> tune.PlacementGroupFactory:
+    if workers > 1:  # The trial only directs a Ray Train run, whose workers have their own.
+        return tune.PlacementGroupFactory([{"memory": 1}])
+    return tune.PlacementGroupFactory([{"CPU": room.cpus, "GPU": int(room.gpu)}])
+
+
 def _workers_at(job: Job, point: Point) -> int:
-    """Trials do not change their size, so a range counts as its least."""
+    """Return a trial's workers. Trials do not change their size, so a range counts as its least."""
     with suppress(UserError):
         return job_at(job, point).cluster.least or 1
     return 1
-
-
-def _trainable(config: dict[str, Any], setting: Shared, trials: Trials, room: Room, flag: Location) -> None:
-    import torch
-
-    from xlm_platform.finetune.worker import Rank
-    from xlm_platform.search.trial import run_trial
-    from xlm_platform.train.worker.main import work
-
-    here = Rank(torch.device("cuda:0" if room.gpu and config["workers"] == 1 else "cpu"), interrupted=Raised(flag))
-    torch.set_num_threads(room.cpus)
-    reports, sent = [], time.monotonic()
-
-    def should_end(nodes: set[str]) -> bool:
-        if here.interrupted() and not nodes:
-            raise Paused
-        return here.interrupted()
-
-    def train(run: Any, resume: Any, quick: Any) -> Generator[Any, None, None]:
-        if config["workers"] == 1:
-            yield from work(run, resume, here.device, quick=quick, interrupted=here.interrupted)
-        else:
-            workers = room.workers(config["workers"])
-            with Runtime(run.job.root) as runtime:
-                runtime.start()
-                yield from supervised(pretraining(run, resume, quick), workers, runtime, should_end)
-        if here.interrupted():
-            raise Paused
-
-    def report(step: int, metrics: dict[str, float]) -> None:
-        """Each report waits for Ray Tune's loop, so they go in bundles."""
-        nonlocal sent
-        reports.append((step, metrics))
-        if time.monotonic() - sent > 10:
-            tune.report({"reports": list(reports)})
-            reports.clear()
-            sent = time.monotonic()
-
-    run_trial(setting, trials, config["trial"], train, report, here)
-    tune.report({"reports": reports})

@@ -1,9 +1,7 @@
 """What a search stores: a record for each trial, from which it resumes, stops poor trials and makes its report."""
 
 import json
-import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,9 +12,14 @@ from xlm_platform.storage.lease import Lease
 from xlm_platform.storage.location import Location
 
 Status = Literal["running", "finished", "stopped", "failed"]
-RUNGS = (1, 2, 4)  # In eighths of a trial's steps.
-EIGHTHS = 8
-SCORED_LANGUAGES = "the scored languages"  # A key in a search's stored settings.
+_TRIAL = "trial.json"
+
+# These keys in a search's stored settings guard its resuming. They cannot be reworded, or their checks would lapse.
+SCORED_LANGUAGES = "the scored languages"
+SCORED_SPANS = "the scored spans"
+BUDGET = "the budget"
+TASK_SEEDS = "the task's seeds"
+TASK_PREFIX = "in search.task, "
 
 
 class Paused(Exception):
@@ -34,7 +37,7 @@ class SearchRecord:
 
 @dataclass(frozen=True)
 class Scoring:
-    """The same for every trial."""
+    """What every trial is scored by, and in which languages."""
 
     name: str
     languages: list[str]
@@ -49,10 +52,11 @@ class Scoring:
 
     @property
     def sign(self) -> int:
-        """Times this, lower is better."""
+        """A score times this is better when it is lower."""
         return 1 if self.name in ("bits_per_byte", "loss") else -1
 
     def summary(self, scores: dict[str, float]) -> dict[str, float]:
+        """Return the mean of each group of languages, and the worst score."""
         groups = {"all": self.languages, "high": self.high, "low": self.low}
         means = {name: statistics.fmean(scores[code] for code in codes) for name, codes in groups.items() if codes}
         return means | {"worst": max((scores[code] for code in self.languages), key=lambda score: self.sign * score)}
@@ -91,32 +95,15 @@ class Trials:
     lease: Lease | None = None
 
     def get(self, trial: Trial) -> Trial:
-        return (self.root / trial.name / "trial.json").read_record(Trial) or trial
+        """Return the trial as it is stored, or as it is given if it has not begun."""
+        return (self.root / trial.name / _TRIAL).read_record(Trial) or trial
 
     def put(self, trial: Trial) -> Trial:
         if self.lease:
             self.lease.check()
-        (self.root / trial.name / "trial.json").write_record(trial)
+        (self.root / trial.name / _TRIAL).write_record(trial)
         return trial
 
     def all(self) -> list[Trial]:
-        return [found for child in self.root.children() if (found := (child / "trial.json").read_record(Trial))]
-
-
-def falls_behind(trial: Trial, rung: int, others: Sequence[Trial], sign: int) -> bool:
-    """ASHA: only the best third of the points that have reached a rung go on from it.
-
-    Trials decide this themselves, from the records. Ray Tune's scheduler would end them from outside, which leaks the
-    workers of a Ray Train run, and would forget its rungs when the search is killed. A point's seeds share one fate.
-    """
-    everyone = {one.name: one for one in [*others, trial]}.values()
-    for sibling in (one for one in everyone if one.point == trial.point and one.seed != trial.seed):
-        if sibling.status == "finished" or max(sibling.rungs, default=0) > rung:
-            return False
-        if sibling.status == "stopped":
-            return True
-    reached: dict[str, list[float]] = {}
-    for one in (one for one in everyone if rung in one.rungs):
-        reached.setdefault(one.point, []).append(sign * one.rungs[rung])
-    means = {point: statistics.fmean(scores) for point, scores in reached.items()}
-    return sum(mean < means[trial.point] for mean in means.values()) >= math.ceil(len(means) / 3)
+        records = [(folder / _TRIAL).read_record(Trial) for folder in self.root.children()]
+        return [trial for trial in records if trial]

@@ -1,5 +1,6 @@
 """What is settled before any trial starts: the prepared data, the text that all are scored on, and the budget."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,11 +20,11 @@ from xlm_platform.search.space import Point, Space, job_at
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.load import load
 from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.search import Search
 from xlm_platform.storage.cache import key_of
 from xlm_platform.storage.location import Location
 from xlm_platform.tasks.dataset import load_dataset
 from xlm_platform.train.planning.estimate import estimate
-from xlm_platform.train.planning.model_from import origin_of
 from xlm_platform.train.planning.run import Run
 
 LEAST_TO_RANK_ON = 50  # Words, sentences, examples or masked tokens of one language.
@@ -31,9 +32,11 @@ LEAST_TO_RANK_ON = 50  # Words, sentences, examples or masked tokens of one lang
 
 @dataclass(frozen=True)
 class Shared:
+    """What all trials of a search have in common."""
+
     job: Job
     axes: list[str]  # Those that the prepared data depends on.
-    corpora: dict[str, Corpus | str]  # Or why there is none.
+    corpora: dict[str, Corpus | str]  # By the key of those axes' values: the corpus, or why there is none.
     scoring: Scoring
     quick: QuickMeasures
     task: FinetuneJob | None
@@ -41,7 +44,8 @@ class Shared:
     modernbert_layers: bool = True  # As in the search's record.
 
     def corpus_at(self, point: Point) -> Corpus:
-        if isinstance(corpus := self.corpora[key_of({name: point[name] for name in self.axes})], str):
+        corpus = self.corpora[key_of({name: point[name] for name in self.axes})]
+        if isinstance(corpus, str):
             raise UserError(corpus)
         return corpus
 
@@ -54,16 +58,16 @@ def settle(
     job: Job,
     space: Space,
     folder: Location,
-    run: Map,
+    parallel: Map,
     known: list[Point] | None = None,
     earlier: SearchRecord | None = None,
     thorough: bool = False,
 ) -> Shared:
-    """A search that has trials goes on with the data and the languages of its `earlier` record."""
+    """Settle what the trials share. A search that has begun keeps the data and languages of its `earlier` record."""
     if job.search.score == "loss":
         _refuse_mixed_objectives(job, space)
     points = space.preparations(known)
-    corpora, texts, job = prepare_points(job, space, points, folder, run, earlier, thorough)
+    corpora, texts, job = prepare_points(job, space, points, folder, parallel, earlier, thorough)
     made = [corpus for corpus in corpora.values() if isinstance(corpus, Corpus)]
     if job.search.score == "loss" and len({corpus.vocabulary.digest for corpus in made}) > 1:
         raise UserError(
@@ -72,28 +76,36 @@ def settle(
         )
 
     quick, task, sizes = _measures(job, texts, made[0])
-    counted = _languages_that_count(job, sizes, earlier)
-    by_size = sorted(counted, key=lambda code: -_training_bytes(str(matching(code, texts)), made))
+    scoring = _scoring(job.search, sizes, _languages_that_count(job.search, sizes, earlier), texts, made)
+    quick = replace(quick, spans={code: spans for code, spans in quick.spans.items() if code in scoring.languages})
+    has_budget = job.search.equal != "time" and "train.steps" not in space.keys
+    budget = _budget(job, points, corpora) if has_budget else None
+    modernbert_layers = earlier.modernbert_layers if earlier else True
+    return Shared(job, list(points[0]), corpora, scoring, quick, task, budget, modernbert_layers)
+
+
+def _scoring(
+    search: Search, sizes: dict[str, int], counted: list[str], trained: Collection[str], corpora: list[Corpus]
+) -> Scoring:
+    """Order the languages that count by their training text, and form the high-resource and low-resource groups."""
+    by_size = sorted(counted, key=lambda code: -_training_bytes(str(matching(code, trained)), corpora))
     third = max(1, len(by_size) // 3) if len(by_size) > 1 else 0
     scoring = Scoring(
-        name=job.search.score,
+        name=search.score,
         languages=by_size,
-        high=_group(job.search.high, by_size[:third], counted),
-        low=_group(job.search.low, by_size[len(by_size) - third :], counted),
+        high=_group(search.high, by_size[:third], counted),
+        low=_group(search.low, by_size[len(by_size) - third :], counted),
         too_little_text={code: size for code, size in sizes.items() if code not in counted},
     )
     if scoring.too_little_text:
         listed = some_of([f"{code} ({size})" for code, size in scoring.too_little_text.items()], 200)
         note(f"Not counted in the score, with too few {scoring.unit} to rank on: {listed}")
-    quick = replace(quick, spans={code: spans for code, spans in quick.spans.items() if code in counted})
-    budget = None if job.search.equal == "time" or "train.steps" in space.keys else _budget(job, points, corpora)
-    modernbert_layers = earlier.modernbert_layers if earlier else True
-    return Shared(job, list(points[0]), corpora, scoring, quick, task, budget, modernbert_layers)
+    return scoring
 
 
 def _refuse_mixed_objectives(job: Job, space: Space) -> None:
-    """A trial's loss is that of its first objective."""
-    axes = [name for name, axis in space.axes.items() if "train.objectives" in Space({name: axis}).keys]
+    """Raise if the trials differ in their first objective, whose loss is their score."""
+    axes = space.axes_that_set(lambda key: key == "train.objectives")
     objectives = set()
     for point in space.grid(axes):
         with suppress(UserError):
@@ -105,12 +117,12 @@ def _refuse_mixed_objectives(job: Job, space: Space) -> None:
         )
 
 
-def _languages_that_count(job: Job, sizes: dict[str, int], earlier: SearchRecord | None) -> list[str]:
+def _languages_that_count(search: Search, sizes: dict[str, int], earlier: SearchRecord | None) -> list[str]:
     """Leave out those with so little text that their noise would decide the ranking. If all are small, ask less."""
     if earlier:
         return [code for code in sizes if code in earlier.settings[SCORED_LANGUAGES]["languages"]]
     enough = min(LEAST_TO_RANK_ON, max(sizes.values()) // 2)
-    named = chosen([*(job.search.high or ()), *(job.search.low or ())], sizes)
+    named = chosen([*(search.high or ()), *(search.low or ())], sizes)
     return [code for code, size in sizes.items() if size >= enough or code in named]
 
 
@@ -119,34 +131,34 @@ def _training_bytes(code: str, corpora: list[Corpus]) -> int:
 
 
 def _budget(job: Job, points: list[Point], corpora: dict[str, Corpus | str]) -> float | None:
-    """What the job's own settings would use. If they are infeasible by themselves, the first point that is not."""
-    made = [(point, own) for point in points if isinstance(own := corpora[key_of(point)], Corpus)]
-    vocabulary = made[0][1].vocabulary
-    sized = replace(made[0][1], vocabulary=replace(vocabulary, size=job.vocab.size or vocabulary.size))
-    for point, corpus in [({}, sized), *made]:
+    """Return what the job's own settings would use. If they are infeasible, the first feasible point decides."""
+    prepared = [(point, corpora[key_of(point)]) for point in points]
+    made = [(point, corpus) for point, corpus in prepared if isinstance(corpus, Corpus)]
+    _, first = made[0]
+    vocabulary = replace(first.vocabulary, size=job.vocab.size or first.vocabulary.size)
+    for point, corpus in [({}, replace(first, vocabulary=vocabulary)), *made]:
         with suppress(UserError):
-            return cost(planned(job_at(job, point), corpus), job.search.equal)
+            return cost(Run.planned(job_at(job, point), corpus), job.search.equal)
     return None
 
 
-def planned(job: Job, corpus: Corpus) -> Run:
-    origin = origin_of(job, anew=True)
-    return Run.planned(origin.job, corpus, origin=origin)
-
-
 def cost(run: Run, equal: str) -> float:
+    """Return a run's FLOPs or tokens, whichever search.equal names."""
     return estimate(run).flops if equal == "flops" else estimate(run).tokens
 
 
 def _measures(
     job: Job, texts: dict[str, list[str]], corpus: Corpus
 ) -> tuple[QuickMeasures, FinetuneJob | None, dict[str, int]]:
-    """Also return how much text each language can be scored on. Tasks are scored on dev, never on test."""
-    score, settings, task = job.search.score, job.evaluate, None
+    """Load what the trials are scored on, and count it for each language. Tasks are scored on dev, never on test."""
+    score = job.search.score
+    settings = job.evaluate
+    task = None
     quick = QuickMeasures(settings.layer, {}, {}, None)
 
-    def shared(by_language: dict[str, Any]) -> dict[str, Any]:
-        if not (kept := in_trained_languages(by_language, texts, f"search.score={score}")):
+    def in_all_trials(by_language: dict[str, Any]) -> dict[str, Any]:
+        kept = in_trained_languages(by_language, texts, f"search.score={score}")
+        if not kept:
             raise UserError(f"The data for search.score={score} has none of the languages that all trials train on.")
         return kept
 
@@ -155,18 +167,18 @@ def _measures(
     if score == "bits_per_byte":
         if all_causal(job.train.objectives) and "train.objectives" not in Space.of(job).keys:
             raise UserError("Bits per byte need a model that fills masks. For CLM alone, set search.score=loss.")
-        scored = shared(spans_by_language(texts, settings.max_examples))
+        scored = in_all_trials(spans_by_language(texts, settings.max_examples))
         quick = replace(quick, spans=scored)
     elif score == "retrieval":
-        scored = shared(load_aligned(str(settings.retrieval), settings.languages, settings.max_examples))
+        scored = in_all_trials(load_aligned(str(settings.retrieval), settings.languages, settings.max_examples))
         quick = replace(quick, aligned=scored)
     elif score == "probe":
         dataset = probe_data(settings, "dev")
-        scored = shared(dataset.test)
+        scored = in_all_trials(dataset.test)
         quick = replace(quick, dataset=replace(dataset, test=scored))
     else:
         task = load(FinetuneJob, str(job.search.task), ["model.from=trial", "model.baselines=", "task.score_on=dev"])
-        scored = shared(load_dataset(task.task).test)
+        scored = in_all_trials(load_dataset(task.task).test)
     return quick, task, {code: len(items) for code, items in scored.items()}
 
 

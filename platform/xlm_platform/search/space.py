@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,13 @@ from xlm_models.errors import UserError
 from xlm_platform.settings.errors import UnknownSetting
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Job
+from xlm_platform.settings.roles import Role
 from xlm_platform.settings.search import Range
 
-MAX_POINTS, MAX_PREPARATIONS = 10_000, 200
-_RANGE_VALUES = 6
-_SHARED = ("name.", "storage.", "search.", "tracking.", "evaluate.", "cluster.device.")
-_SHARED_TOO = ("train.patience.", "train.valid_every.")  # A trial is validated where it is scored.
-# Each value of these needs its own prepared data, which is made before any trial starts.
-_PREPARING = ("vocab.", "recipe", "model.from", "data.text", "data.valid", "data.parallel", "data.languages")
-_PREPARING_TOO = ("data.aliases", "data.max_bytes", "data.max_languages", "data.held_out")
+MAX_POINTS = 10_000
+MAX_PREPARATIONS = 200
+_RANGE_VALUES = 6  # A range that needs prepared data for each value becomes a list of so many.
+_MOST_MISSES = 1000
 
 Point = dict[str, Any]  # A value for each axis.
 
@@ -34,73 +32,75 @@ class Space:
 
     @classmethod
     def of(cls, job: Job) -> "Space":
+        """Read and check the job's search.space."""
         if not job.search.space:
             raise UserError("There is nothing to search. Add search.space, as in {data.alpha: [0.3, 0.7]}.")
         space = cls({name: _usable(name, axis) for name, axis in job.search.space.items()})
-        if fixed := [
-            key for key in space.keys if f"{key}.".startswith(_SHARED + _SHARED_TOO) and key != "evaluate.layer"
-        ]:
-            raise UserError(f"search.space has {min(fixed)}, which is the same for all trials.")
-        for name, axis in space.axes.items():
-            for value in [axis.at(0)] if isinstance(axis, Range) else axis:
-                try:
-                    job_at(job, {name: value})
-                except UnknownSetting as error:
-                    raise UserError(f"In search.space: {error}") from None
-                except UserError:
-                    pass  # It may fit with other values, and otherwise its trials fail alone.
+        if shared := [key for key in space.keys if Job.has_role(key, Role.SHARED)]:
+            raise UserError(f"search.space has {min(shared)}, which is the same for all trials.")
+        for point in space.single_changes():
+            try:
+                job_at(job, point)
+            except UnknownSetting as error:
+                raise UserError(f"In search.space: {error}") from None
+            except UserError:
+                pass  # It may fit with other values, and otherwise its trials fail alone.
         return space
 
     @property
-    def has_ranges(self) -> bool:
-        return any(isinstance(axis, Range) for axis in self.axes.values())
+    def lists(self) -> dict[str, list[Any]]:
+        return {name: axis for name, axis in self.axes.items() if isinstance(axis, list)}
+
+    @property
+    def ranges(self) -> dict[str, Range]:
+        return {name: axis for name, axis in self.axes.items() if isinstance(axis, Range)}
 
     @property
     def size(self) -> float:
-        return (
-            math.inf
-            if self.has_ranges
-            else math.prod(len(axis) for axis in self.axes.values() if isinstance(axis, list))
-        )
+        return math.inf if self.ranges else math.prod(map(len, self.lists.values()))
+
+    @property
+    def keys(self) -> set[str]:
+        """The dotted keys of all the settings that the axes change."""
+        return {key for point in self.single_changes() for key in settings_at(point)}
+
+    def axes_that_set(self, is_wanted: Callable[[str], bool]) -> list[str]:
+        """Name the listed axes that change a setting whose key is wanted."""
+        return [name for name, axis in self.lists.items() if any(map(is_wanted, Space({name: axis}).keys))]
 
     def grid(self, names: list[str] | None = None) -> list[Point]:
-        lists = {
-            name: axis
-            for name, axis in self.axes.items()
-            if isinstance(axis, list) and (names is None or name in names)
-        }
+        """List each combination of the values of the listed axes, or only of those with these names."""
+        lists = {name: axis for name, axis in self.lists.items() if names is None or name in names}
         if math.prod(map(len, lists.values())) > MAX_POINTS:
             raise UserError(f"The grid has over {MAX_POINTS:,} points. Set search.method=random and search.trials.")
         return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
     def random(self, seed: int) -> Iterator[Point]:
-        """No point comes twice. It ends when new ones are no longer found."""
-        rng, seen, misses = np.random.default_rng(seed), set(), 0
-        while misses < 1000:
-            point = {
-                name: axis.at(rng.random()) if isinstance(axis, Range) else axis[rng.integers(len(axis))]
-                for name, axis in self.axes.items()
-            }
-            misses = misses + 1 if json.dumps(point) in seen else 0
-            if not misses:
-                seen.add(json.dumps(point))
-                yield point
+        """Yield random points, none of them twice, until new ones are no longer found."""
+        rng = np.random.default_rng(seed)
+        seen = set()
+        misses = 0
+        while misses < _MOST_MISSES:
+            point = {name: _drawn(axis, rng) for name, axis in self.axes.items()}
+            if json.dumps(point) in seen:
+                misses += 1
+                continue
+            misses = 0
+            seen.add(json.dumps(point))
+            yield point
 
     def holds(self, point: Point) -> bool:
-        return point.keys() == self.axes.keys() and all(
-            axis.min <= point[name] <= axis.max if isinstance(axis, Range) else point[name] in axis
-            for name, axis in self.axes.items()
-        )
+        if point.keys() != self.axes.keys():
+            return False
+        in_lists = all(point[name] in axis for name, axis in self.lists.items())
+        return in_lists and all(axis.min <= point[name] <= axis.max for name, axis in self.ranges.items())
 
     def preparations(self, points: list[Point] | None = None) -> list[Point]:
-        """Each combination of the values that prepared data depends on, among `points` or in the whole space."""
-        names = [
-            name
-            for name, axis in self.axes.items()
-            if isinstance(axis, list) and any(_prepares(key) for value in axis for key in settings_at({name: value}))
-        ]
+        """List each combination of the values that prepared data depends on, among `points` or in the whole space."""
+        names = self.axes_that_set(_prepares)
         parts = self.grid(names) if points is None else [{name: point[name] for name in names} for point in points]
-        if len(distinct := {json.dumps(part): part for part in parts}) > MAX_PREPARATIONS:
+        distinct = {json.dumps(part): part for part in parts}
+        if len(distinct) > MAX_PREPARATIONS:
             raise UserError(
                 f"The search would prepare the corpus in {len(distinct):,} ways, and the limit is {MAX_PREPARATIONS}. "
                 f"List fewer values for {', '.join(names)}."
@@ -109,44 +109,47 @@ class Space:
 
     def single_changes(self) -> list[Point]:
         """List the job's own point, and each that sets one axis alone. A range gives its highest value."""
-        values = {name: axis if isinstance(axis, list) else [axis.max] for name, axis in self.axes.items()}
-        return [{}, *({name: value} for name, of_axis in values.items() for value in of_axis)]
+        points: list[Point] = [{}]
+        for name, axis in self.axes.items():
+            values = axis if isinstance(axis, list) else [axis.max]
+            points += [{name: value} for value in values]
+        return points
 
-    @property
-    def keys(self) -> set[str]:
-        return {
-            key
-            for name, axis in self.axes.items()
-            for value in ([0] if isinstance(axis, Range) else axis)
-            for key in settings_at({name: value})
-        }
+
+def _drawn(axis: list[Any] | Range, rng: np.random.Generator) -> Any:
+    return axis.at(rng.random()) if isinstance(axis, Range) else axis[rng.integers(len(axis))]
 
 
 def settings_at(point: Mapping[str, Any]) -> dict[str, Any]:
     """Give each setting under its dotted key, however the point groups them."""
     settings: dict[str, Any] = {}
     for name, value in point.items():
-        together = isinstance(value, dict) and name.partition(".")[0] not in Job.model_fields
-        for key, setting in (value if together else {name: value}).items():
-            is_section = key in Job.sections() and isinstance(setting, dict)
-            settings |= {f"{key}.{inner}": leaf for inner, leaf in setting.items()} if is_section else {key: setting}
+        names_a_group = isinstance(value, dict) and name.partition(".")[0] not in Job.model_fields
+        group = value if names_a_group else {name: value}
+        for key, setting in group.items():
+            if key in Job.sections() and isinstance(setting, dict):
+                settings |= {f"{key}.{inner}": leaf for inner, leaf in setting.items()}
+            else:
+                settings[key] = setting
     return settings
 
 
 def job_at(job: Job, point: Mapping[str, Any]) -> Job:
-    """A plain job, with no search section."""
+    """Return the job with the point's settings, and with no search section."""
     plain = {name: value for name, value in job.model_dump(exclude_unset=True).items() if name != "search"}
-    return load_job(
-        plain, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings_at(point).items()]
-    )
+    overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings_at(point).items()]
+    return load_job(plain, overrides)
 
 
 def _prepares(key: str) -> bool:
-    return key.startswith((*_PREPARING, *_PREPARING_TOO)) or key in ("vocab", "data", "model")
+    """Tell whether each value of a setting needs prepared data of its own. A whole section does if any part does."""
+    if key in Job.sections():
+        return bool(Job.sections()[key].keys_with(Role.PREPARES))
+    return Job.has_role(key, Role.PREPARES)
 
 
 def _usable(name: str, axis: list[Any] | Range) -> list[Any] | Range:
-    """Some ranges become lists."""
+    """Turn a range into a list, if its setting cannot take just any value."""
     if isinstance(axis, Range) and _prepares(name):
         return list(dict.fromkeys(axis.at(index / (_RANGE_VALUES - 1)) for index in range(_RANGE_VALUES)))
     if isinstance(axis, Range) and name == "model.width":  # The others cannot be split into heads.

@@ -22,10 +22,12 @@ class Adapted:
 def export_adapted(run: Run, folder: Path, overwrite: bool) -> Adapted:
     assert run.weights is not None
     check_target(folder, overwrite)
-    quick, before = run.quick_measures(), load_model(run.weights)
-    after = Pretrained(
-        inherited(run, run.weights)[0].to(before.model.device), run.corpus.vocabulary.tokenizer(run.cache)
-    )
-    old, new, measures = before.model.config, after.model.config, (quick(before), quick(after))
+    quick = run.quick_measures()
+    before = load_model(run.weights)
+    model, _ = inherited(run, run.weights)
+    after = Pretrained(model.to(before.model.device), run.corpus.vocabulary.tokenizer(run.cache))
+    measures = quick(before), quick(after)
     write_export(after.model.cpu(), after.tokenizer, None, folder)
+    old = before.model.config
+    new = after.model.config
     return Adapted(str(folder), (old.vocab_size, new.vocab_size), (old.parameters, new.parameters), measures)

@@ -1,4 +1,4 @@
-"""`xlm train` from the driver's side: prepare, plan, launch, and record what comes back."""
+"""`xlm train` in the command's own process: prepare, plan, launch, and record what comes back."""
 
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from xlm_platform.storage.layout import CORPUS, PRETRAINING
 from xlm_platform.storage.location import Damaged
 from xlm_platform.tracking.tracker import Tracker
 from xlm_platform.train.advice import advice
-from xlm_platform.train.events import Measured, Saved
+from xlm_platform.train.events import Event, Measured, Saved
 from xlm_platform.train.mlflow_log import log_corpus, log_event, parameters_of
 from xlm_platform.train.planning.estimate import estimate
 from xlm_platform.train.planning.inputs import RunInputs
@@ -52,36 +52,43 @@ class Trained:
 
 
 def pretrain(job: Job) -> Trained:
+    """Train the job's run, or go on with it."""
     # This comes first, so that a mistake leaves no empty run behind.
-    setup = RunInputs.of(job, has_tokens=Checkpoints.of(job.folder).any())
-    job = setup.job
-    parent = None if setup.origin.final else setup.origin.weights
+    inputs = RunInputs.of(job, has_tokens=Checkpoints.of(job.folder).any())
+    job = inputs.job
+    parent = None if inputs.origin.final else inputs.origin.weights
     with at_work(job, PRETRAINING) as (runtime, lease), holding([parent]):
         stored = stored_run(job)
-        run = setup.open_run(runtime.map, lease)
+        run = inputs.open_run(runtime.map, lease)
         resume = run.checkpoints.resumable(note)
         if not stored:
             (run.folder / _MEASURES).remove()
         quick = run.quick_measures() if _has_work(run, resume) else None
-        with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, quick is not None) as tracker:
+        earlier_id = stored.mlflow_run_id if stored else None
+        with tracker_beside_ray(job, earlier_id, runtime, needs_ray=quick is not None) as tracker:
             run.store(tracker.run_id)
             tracker.parameters(parameters_of(run))
-            log_corpus(tracker, summarise(run.cache, run.corpus, setup.passed_over))
+            log_corpus(tracker, summarise(run.cache, run.corpus, inputs.passed_over))
             if quick is None:
                 _tell_why_it_is_over(run, resume)
             else:
-                _train_through_damage(setup, run, resume, quick, runtime, tracker)
+                _train_through_damage(inputs, run, resume, quick, runtime, tracker)
             tracker.flush()
-            last, model = run.checkpoints.listed()[-1], run.checkpoints.chosen(note, verify=False)
+            model = run.checkpoints.chosen(note, verify=False)
             assert model is not None
             tracker.model(model.record.step, run.config.width, run.corpus.vocabulary.kind, partial(_export, model))
             runtime.close()  # While the tracker exports the model.
+    return _result(run, model, tracker.run_id)
+
+
+def _result(run: Run, model: Checkpoint, mlflow_run_id: str) -> Trained:
+    last = run.checkpoints.listed()[-1]
     best = run.checkpoints.best(last.record.step)
     return Trained(
         run=run.folder.name,
         step=last.record.step,
         tokens_per_second=last.record.tokens_per_second,
-        mlflow_run_id=tracker.run_id,
+        mlflow_run_id=mlflow_run_id,
         valid=main_scores(model.record.valid),
         objectives=model.record.valid,
         measured=_measured(run),
@@ -93,7 +100,7 @@ def pretrain(job: Job) -> Trained:
 
 
 def _has_work(run: Run, newest: Checkpoint | None) -> bool:
-    """A run that is over may still have been cut off while its last step was measured."""
+    """Tell whether workers are needed. A run that is over may have been cut off while its last step was measured."""
     if not run.is_over(newest):
         return True
     history = _measured(run)
@@ -104,14 +111,14 @@ def _has_work(run: Run, newest: Checkpoint | None) -> bool:
 
 
 def _tell_why_it_is_over(run: Run, last: Checkpoint | None) -> None:
-    if run.watch(last).spent:
+    if run.early_stopping(last).patience_exhausted:
         note(f"{run.folder} has stopped early. Raise train.patience to go on, or set it to 0.")
     else:
         note(f"{run.folder} has done its {run.plan.end:,} steps. Raise train.steps to go on.")
 
 
 def _train_through_damage(
-    setup: RunInputs, run: Run, resume: Checkpoint | None, quick: QuickMeasures, runtime: Runtime, tracker: Tracker
+    inputs: RunInputs, run: Run, resume: Checkpoint | None, quick: QuickMeasures, runtime: Runtime, tracker: Tracker
 ) -> None:
     """If a worker finds damaged data, have it made again, and go on from the last checkpoint."""
     for warning in estimate(run).warnings:
@@ -124,26 +131,26 @@ def _train_through_damage(
             if damage.paths <= mended:
                 raise Damaged(f"{damage} It is whole here, so check that every node sees the same storage.") from None
             mended |= damage.paths
-        corpus = setup.pinned_corpus(run.folder / CORPUS, run.corpus.digest, runtime.map, thorough=True)
+        corpus = inputs.pinned_corpus(run.folder / CORPUS, run.corpus.digest, runtime.map, thorough=True)
         run = replace(run, corpus=corpus)
         resume = run.checkpoints.resumable(note)
 
 
 def _train(run: Run, first: Checkpoint | None, quick: QuickMeasures, runtime: Runtime, tracker: Tracker) -> None:
-    verified = [first]
+    verified = [first]  # The first attempt need not read its checkpoint again.
     runtime.start()
     # Ray reads its settings when it is imported.
     from xlm_platform.launch.restarts import Remaining, on_ray
     from xlm_platform.train.on_ray import pretraining
 
-    def remaining() -> Remaining | None:
+    def remaining() -> Remaining[Event] | None:
         run.check_lease()
         resume = verified.pop() if verified else run.checkpoints.resumable(note)
         if not _has_work(run, resume):
             return None
         run.checkpoints.clear_the_way(resume, note)
         step = resume.record.step if resume else None
-        last_measured = step if step in {one.step for one in _measured(run)} else None
+        last_measured = step if step in {measured.step for measured in _measured(run)} else None
         return Remaining(step, pretraining(run, resume, replace(quick, last_measured=last_measured)))
 
     memory = partial(memory_bytes, run, gpu_bytes=None)
@@ -155,8 +162,17 @@ def _train(run: Run, first: Checkpoint | None, quick: QuickMeasures, runtime: Ru
             if isinstance(event, Saved):
                 retention.prune_after(event.step)
             if isinstance(event, Measured):
-                earlier = [one for one in _measured(run) if (one.step, not one.before) < (event.step, not event.before)]
-                (run.folder / _MEASURES).write_record(Measurements([*earlier, event]))
+                _store_measured(run, event)
+
+
+def _store_measured(run: Run, new: Measured) -> None:
+    """Add to the stored measures. Any from a later step are of training that has been lost, and go."""
+
+    def place(measured: Measured) -> tuple[int, bool]:
+        return measured.step, not measured.before
+
+    earlier = [measured for measured in _measured(run) if place(measured) < place(new)]
+    (run.folder / _MEASURES).write_record(Measurements([*earlier, new]))
 
 
 def _measured(run: Run) -> list[Measured]:
@@ -165,6 +181,6 @@ def _measured(run: Run) -> list[Measured]:
 
 
 def _export(checkpoint: Checkpoint, folder: Path) -> None:
-    from xlm_platform.models.export import export_model  # The driver needs torch for this alone.
+    from xlm_platform.models.export import export_model  # The command needs torch for this alone.
 
     export_model(checkpoint.folder, folder)

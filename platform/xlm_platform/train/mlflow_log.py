@@ -11,6 +11,7 @@ from typing import Any
 from xlm_platform.corpus.summary import Prepared, plot
 from xlm_platform.corpus.temperature import normalised
 from xlm_platform.scores.validation import Scores, mean_of
+from xlm_platform.settings.roles import Role
 from xlm_platform.tracking.tracker import Tracker, job_parameters
 from xlm_platform.train.events import Event, Measured, Progress, Saved, Validated
 from xlm_platform.train.planning.recipe import initialisation
@@ -18,14 +19,14 @@ from xlm_platform.train.planning.run import Run
 
 
 def parameters_of(run: Run) -> dict[str, Any]:
-    """The job, with what the recipe decided in place of what the job left open."""
-    first, config = run.plan.phases[0], run.config
+    """Return the job's settings, with what the recipe decided in place of what the job left open."""
+    first = run.plan.phases[0]
+    config = run.config
+    data = run.job.data
     settings = job_parameters(run.job)
+    for key in data.keys_with(Role.PATH):
+        settings[f"data.{key}"] = ", ".join(files.path for files in data.value_of(key))
     decided = {
-        **{
-            f"data.{key}": ", ".join(one.path for one in getattr(run.job.data, key))
-            for key in ("text", "valid", "parallel")
-        },
         "data.languages": " ".join(run.corpus.languages),
         "data.digest": run.corpus.digest,
         "vocab.kind": run.corpus.vocabulary.kind,
@@ -54,17 +55,18 @@ def log_event(tracker: Tracker, run: Run, event: Event) -> None:
     match event:
         case Progress(step):
             names = ("loss", "lr", "grad_norm", "tokens_per_second")
-            each = {f"train/loss_{name}": loss for name, loss in event.losses.items() if len(run.plan.objectives) > 1}
-            tracker.metrics(step, {f"train/{name}": getattr(event, name) for name in names} | each | event.speed)
+            metrics = {f"train/{name}": getattr(event, name) for name in names}
+            if len(run.plan.objectives) > 1:
+                metrics |= {f"train/loss_{objective}": loss for objective, loss in event.losses.items()}
+            tracker.metrics(step, metrics | event.speed)
         case Validated(step, scores):
             means, by_language = validation_metrics(scores, normalised(run.plan.tokens_before(step)))
             tracker.metrics(step, means)
             tracker.metrics_by_language(step, "validation", by_language, run.job.train.watch or ())
         case Measured(step, measures, before):
             titled = {f"{name}_before" if before else name: scores for name, scores in measures.items()}
-            tracker.metrics(
-                step, {f"evaluate/{title}": statistics.fmean(one.values()) for title, one in titled.items()}
-            )
+            means = {f"evaluate/{title}": statistics.fmean(by_code.values()) for title, by_code in titled.items()}
+            tracker.metrics(step, means)
             tracker.metrics_by_language(step, "before" if before else "measures", titled, run.job.train.watch or ())
         case Saved(step, checkpoint):
             tracker.checkpoint(checkpoint, step)

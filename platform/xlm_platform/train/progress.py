@@ -1,11 +1,14 @@
 """Show a run's progress: a live line on a terminal, plain lines elsewhere."""
 
+import math
 import statistics
 import threading
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from datetime import timedelta
 from typing import Self
+
+import rich.progress
 
 from xlm_platform.output.console import console, note, progress_bar
 from xlm_platform.scores.validation import mean_of
@@ -17,36 +20,53 @@ SECONDS_BETWEEN_REMINDERS = 10
 
 
 def shown(events: Iterable[Event], plan: Plan) -> Generator[Event, None, None]:
-    last_line, all_tokens = -float("inf"), sum(plan.tokens_before(plan.end).values())
-    all_rows = _rows_from(plan, 0)
+    """Show each event, and pass it on."""
     with progress_bar() as bar, _Reminder() as reminder:
-        task = bar.add_task("step", total=plan.end, detail="starting", visible=False)
+        steps = _StepDisplay(bar, plan)
         for event in events:
             if not isinstance(event, Saved):  # A save may end in the middle of other work.
                 reminder.doing = event.doing if isinstance(event, Busy) else ""
-            match event:
-                case Notice(message):
-                    note(message)
-                case Progress(step, loss):
-                    tokens_left = all_tokens * _rows_from(plan, step) / all_rows
-                    left = timedelta(seconds=round(tokens_left / event.tokens_per_second_overall))
-                    detail = f"loss {loss:.3f}  {event.tokens_per_second:,.0f} tokens/s  {left} left"
-                    bar.update(task, completed=step, detail=detail, visible=True)
-                    if not console.is_terminal and (
-                        time.monotonic() - last_line > _SECONDS_BETWEEN_LINES or step == plan.end
-                    ):
-                        last_line = time.monotonic()
-                        note(f"step {step:,}/{plan.end:,}  {detail}")
-                case Validated(step, scores):
-                    for objective, own in scores.items():
-                        note(
-                            f"step {step:,}: {objective.upper()} validation loss {mean_of(own):.3f} "
-                            f"(unigram {mean_of(own, 'unigram_loss'):.3f}), accuracy {mean_of(own, 'accuracy'):.1%}"
-                        )
-                case Measured(_, measures):
-                    means = (f"{name} {statistics.fmean(own.values()):.3f}" for name, own in measures.items())
-                    note(f"{event.title}: {', '.join(means)}")
+            if isinstance(event, Progress):
+                steps.show(event)
+            for line in _lines_for(event):
+                note(line)
             yield event
+
+
+def _lines_for(event: Event) -> Iterator[str]:
+    match event:
+        case Notice(message):
+            yield message
+        case Validated(step, scores):
+            for objective, by_name in scores.items():
+                yield (
+                    f"step {step:,}: {objective.upper()} validation loss {mean_of(by_name):.3f} "
+                    f"(unigram {mean_of(by_name, 'unigram_loss'):.3f}), accuracy {mean_of(by_name, 'accuracy'):.1%}"
+                )
+        case Measured(_, measures):
+            means = [f"{name} {statistics.fmean(by_code.values()):.3f}" for name, by_code in measures.items()]
+            yield f"{event.title}: {', '.join(means)}"
+
+
+class _StepDisplay:
+    """Shows the step, the loss and the time left."""
+
+    def __init__(self, bar: rich.progress.Progress, plan: Plan) -> None:
+        self.bar = bar
+        self.plan = plan
+        self.task = bar.add_task("step", total=plan.end, detail="starting", visible=False)
+        self.tokens_a_row = sum(plan.tokens_before(plan.end).values()) / _rows_from(plan, 0)
+        self.last_line_at = -math.inf
+
+    def show(self, progress: Progress) -> None:
+        tokens_left = self.tokens_a_row * _rows_from(self.plan, progress.step)
+        time_left = timedelta(seconds=round(tokens_left / progress.tokens_per_second_overall))
+        detail = f"loss {progress.loss:.3f}  {progress.tokens_per_second:,.0f} tokens/s  {time_left} left"
+        self.bar.update(self.task, completed=progress.step, detail=detail, visible=True)
+        line_is_due = time.monotonic() - self.last_line_at > _SECONDS_BETWEEN_LINES or progress.step == self.plan.end
+        if line_is_due and not console.is_terminal:
+            self.last_line_at = time.monotonic()
+            note(f"step {progress.step:,}/{self.plan.end:,}  {detail}")
 
 
 class _Reminder:

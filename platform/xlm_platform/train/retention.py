@@ -48,14 +48,16 @@ class Retention:
 
     def prune_after(self, step: int) -> None:
         """Prune now that `step` is saved. An earlier request that still waits is no longer needed."""
-        if self.latest and not self.latest.cancel() and self.latest.done():
-            self.latest.result()
+        if self.latest:
+            was_waiting = self.latest.cancel()
+            if self.latest.done() and not was_waiting:
+                self.latest.result()  # This raises what went wrong in it.
         self.latest = self.thread.submit(self._prune, step)
 
     def _prune(self, step: int) -> None:
         unknown_up_to = self._ask_mlflow(step)
         try:
-            removed = self.run.prune(step, lambda one: one in self.registered.steps or one <= unknown_up_to)
+            removed = self.run.prune(step, lambda older: older in self.registered.steps or older <= unknown_up_to)
             self.file.write_record(self.registered)
         except (OSError, UserError) as error:
             note(f"Old checkpoints were not pruned, which is tried again after the next save: {error}")

@@ -29,6 +29,8 @@ from xlm_platform.train.planning.run import Run, stored_run
 
 @dataclass(frozen=True)
 class RunInputs:
+    """What a job starts from: its raw text, and the model or vocabulary that it takes over."""
+
     origin: Origin
     found: Found | None  # None if the text cannot be listed, which work that has its tokens can do without.
     why_not_found: str = ""
@@ -36,10 +38,15 @@ class RunInputs:
 
     @classmethod
     def of(cls, job: Job, anew: bool = False, quiet: bool = False, has_tokens: bool = False) -> "RunInputs":
-        """Refuse what can be refused before anything is written or started."""
-        storage, data = job.root, job.data
+        """Find the inputs, and refuse what can be refused before anything is written or started.
+
+        `anew` ignores a run that has begun under the job's name. Work that `has_tokens` can do without its raw text.
+        """
+        storage = job.root
+        data = job.data
         if [source.path for source in data.text] == [DEMO]:
-            write_demo_text(folder := storage / DEMO_TEXT)
+            folder = storage / DEMO_TEXT
+            write_demo_text(folder)
             data = data.model_copy(update={"text": [Source(path=folder.name)]})
         try:
             found = find(data, storage.name, complete=not has_tokens)
@@ -63,46 +70,46 @@ class RunInputs:
     def passed_over(self) -> list[str]:
         return self.found.passed_over if self.found else []
 
-    def corpus(self, run: Map, thorough: bool = False) -> Corpus:
+    def corpus(self, parallel: Map, thorough: bool = False) -> Corpus:
         """Prepare the text as it is now."""
-        return self._prepare(self.cache, run, thorough).corpus
+        return self._prepare(self.cache, parallel, thorough).corpus
 
-    def pinned_corpus(self, pin: Location, digest: str | None, run: Map, thorough: bool = False) -> Corpus:
+    def pinned_corpus(self, pin: Location, digest: str | None, parallel: Map, thorough: bool = False) -> Corpus:
         """Return the corpus with the digest that some stored work began on, or with no digest prepare one.
 
         `pin` is the file in that work's own folder which describes the corpus. It is kept up to date.
         """
         stored = self._stored(pin, digest) if digest else None
         if stored:
-            sourced = self._checked(self._compared(stored, run), run, thorough)
+            sourced = self._checked(self._compared(stored, parallel), parallel, thorough)
         else:
-            sourced = self._prepare(self.cache, run, thorough)
+            sourced = self._prepare(self.cache, parallel, thorough)
             if digest not in (None, sourced.corpus.digest):
                 raise UserError(f"{self.job.folder} was started on other text. Put it back, or use name=OTHER.")
         if sourced != stored or not pin.exists():
             pin.write_record(sourced)
         return sourced.corpus
 
-    def open_run(self, run: Map, lease: Lease | None = None) -> Run:
+    def open_run(self, parallel: Map, lease: Lease | None = None) -> Run:
         """Plan a new run, or go on with the one that is stored under the job's name."""
         stored = stored_run(self.job)
-        corpus = self.pinned_corpus(self.job.folder / CORPUS, stored.corpus_digest if stored else None, run)
+        corpus = self.pinned_corpus(self.job.folder / CORPUS, stored.corpus_digest if stored else None, parallel)
         planned = Run.planned(self.job, corpus, stored, self.origin)
         return replace(planned, lease=lease, early_validations=early_validations(planned))
 
-    def _prepare(self, cache: Cache, run: Map, thorough: bool) -> SourcedCorpus:
+    def _prepare(self, cache: Cache, parallel: Map, thorough: bool) -> SourcedCorpus:
         if not self.found:
             raise UserError(self.why_not_found)
         if is_held(cache.root):
             raise UserError(f"`xlm clean` is at work in {cache.root}. Run the command again when it has ended.")
         vocab = Vocab() if self.origin.final else self.job.vocab
-        sourced = prepare_corpus(self.found, self.job.data, vocab, cache, run, self.origin.tokenizer, thorough)
+        sourced = prepare_corpus(self.found, self.job.data, vocab, cache, parallel, self.origin.tokenizer, thorough)
         if sourced.corpus.left_out and not self.quiet:
             note(f"{nothing_left(sourced.corpus.left_out)} The other languages go on.")
         return sourced
 
     def _stored(self, pin: Location, digest: str) -> SourcedCorpus | None:
-        """Work of format 1 has no pin. Then, or if the pin is damaged, the cache's own record serves."""
+        """Read the pin. If it is damaged, or absent as in format 1, the cache's own record serves."""
         with suppress(Damaged):
             pinned = pin.read_record(SourcedCorpus)
             if pinned and pinned.corpus.digest == digest:
@@ -110,7 +117,7 @@ class RunInputs:
         corpus = corpus_with_digest(self.cache, digest)
         return SourcedCorpus(corpus, []) if corpus else None
 
-    def _compared(self, stored: SourcedCorpus, run: Map) -> SourcedCorpus:
+    def _compared(self, stored: SourcedCorpus, parallel: Map) -> SourcedCorpus:
         """Refuse text that has changed. Text that is gone is no reason to stop."""
         if not self.job.data.check_text:
             return stored
@@ -118,13 +125,14 @@ class RunInputs:
             self._tell_of_the_old_tokens(self.why_not_found)
             return stored
         try:
-            sources = compare_text(stored, self.found, self.job.data, self.cache, run)
+            sources = compare_text(stored, self.found, self.job.data, self.cache, parallel)
         except OtherText as difference:
             raise UserError(
                 f"{self.job.folder} was started on other text: {difference}. To go on with the tokens that it has, "
                 "set data.check_text=false. To train on the new text, use name=OTHER."
             ) from None
-        if gone := sorted({source.name for source in sources} - {file.location.name for file in self.found.files}):
+        present = {file.location.name for file in self.found.files}
+        if gone := sorted({source.name for source in sources} - present):
             self._tell_of_the_old_tokens(f"Gone: {some_of(gone, 3)}.")
         return replace(stored, sources=sources)
 
@@ -132,14 +140,14 @@ class RunInputs:
         if not self.quiet:
             note(f"Going on with the stored tokens, which need no raw text. {reason}")
 
-    def _checked(self, stored: SourcedCorpus, run: Map, thorough: bool) -> SourcedCorpus:
+    def _checked(self, stored: SourcedCorpus, parallel: Map, thorough: bool) -> SourcedCorpus:
         """Make damaged files again, if the text still gives the same tokens."""
         try:
-            check_corpus(self.cache, stored.corpus, run, thorough)
+            check_corpus(self.cache, stored.corpus, parallel, thorough)
         except DamagedData as damage:
             note(f"{damage} Trying to make that again from the text.")
             try:
-                rebuilt = self._prepare(self.cache.without(damage.paths), run, thorough=True)
+                rebuilt = self._prepare(self.cache.without(damage.paths), parallel, thorough=True)
             except UserError as error:
                 raise _beyond_repair(damage, str(error)) from None
             if rebuilt.corpus.digest != stored.corpus.digest:
@@ -155,13 +163,13 @@ def _beyond_repair(damage: DamagedData, reason: str) -> Damaged:
 @contextmanager
 def prepared(job: Job, anew: bool = False, thorough: bool = False) -> Iterator[tuple[RunInputs, Corpus]]:
     """Prepare for a command that has no folder of its own. `xlm clean` leaves the data alone until the block ends."""
-    setup = RunInputs.of(job, anew)
+    inputs = RunInputs.of(job, anew)
     sign = job.root / LOGS / f"preparing-{uuid.uuid4().hex}"
     try:
         with exclusively(sign):
             with Runtime(job.root) as runtime:
-                corpus = setup.corpus(runtime.map, thorough)
-            yield setup, corpus
+                corpus = inputs.corpus(runtime.map, thorough)
+            yield inputs, corpus
     finally:
         with suppress(OSError):
             sign.remove()
@@ -169,5 +177,6 @@ def prepared(job: Job, anew: bool = False, thorough: bool = False) -> Iterator[t
 
 @contextmanager
 def new_run(job: Job, anew: bool = False) -> Iterator[Run]:
-    with prepared(job, anew) as (setup, corpus):
-        yield Run.planned(setup.job, corpus, origin=setup.origin)
+    """Prepare a job's data and plan its run, which is not stored."""
+    with prepared(job, anew) as (inputs, corpus):
+        yield Run.planned(inputs.job, corpus, origin=inputs.origin)

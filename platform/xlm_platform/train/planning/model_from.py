@@ -8,6 +8,7 @@ from xlm_models.errors import UserError
 from xlm_models.tokenizers import Tokenizer
 from xlm_platform.models.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.models.find import find_model, find_vocabulary
+from xlm_platform.settings.data import Vocab
 from xlm_platform.settings.load import load_job
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.recipes import recipe_of
@@ -24,45 +25,48 @@ class Origin:
 
 
 def origin_of(job: Job, anew: bool = False) -> Origin:
-    """A run that has begun has all this in its checkpoints, so what it came from may be gone. `anew` ignores it."""
-    if not (name := job.model.origin or job.vocab.origin):
+    """Read what the job takes over. A run that has begun has it in its own checkpoints, which `anew` ignores."""
+    if not (job.model.origin or job.vocab.origin):
         return Origin(job)
-    own = None if anew else Checkpoints.of(job.folder).chosen(lambda _: None, verify=False)
-    if not job.model.origin:
-        return (
-            Origin(job, own.tokenizer(), final=True)
-            if own
-            else Origin(job, _agreeing(job, find_vocabulary(name), "vocab.from"))
-        )
-    found = own or find_model(name, weights=False)
+    begun = None if anew else Checkpoints.of(job.folder).chosen(lambda _: None, verify=False)
+    if job.model.origin:
+        return _from_model(job, job.model.origin, begun)
+    if begun:
+        return Origin(job, begun.tokenizer(), final=True)
+    tokenizer = find_vocabulary(str(job.vocab.origin))
+    _check_vocabulary(job.vocab, tokenizer, "vocab.from")
+    return Origin(job, tokenizer)
+
+
+def _from_model(job: Job, name: str, begun: Checkpoint | None) -> Origin:
+    found = begun or find_model(name, weights=False)
     found.config.require_language_head("model.from")
     tokenizer = found.tokenizer()
     job = _with_settings_of(job, found.config)
-    if not own:
-        _agreeing(job, tokenizer, "model.from")
+    if not begun:
+        _check_vocabulary(job.vocab, tokenizer, "model.from")
     if isinstance(found, Checkpoint) and found.record.plan:
         seed = (found.record.plan.seed * 1_000_003 + found.record.step + job.train.seed * 1_000_000_007) % (1 << 63)
-        return Origin(job, tokenizer, found.config, found.folder.name, seed, final=bool(own))
+        return Origin(job, tokenizer, found.config, found.folder.name, seed, final=bool(begun))
     return Origin(job, tokenizer, found.config, name)
 
 
-def _agreeing(job: Job, tokenizer: Tokenizer, key: str) -> Tokenizer:
-    theirs = {"kind": tokenizer.kind} | ({} if job.vocab.trim else {"size": tokenizer.size})
-    _refuse_other(
-        key, {f"vocab.{k}": (getattr(job.vocab, k), v) for k, v in theirs.items() if k in job.vocab.model_fields_set}
-    )
-    return tokenizer
+def _check_vocabulary(vocab: Vocab, tokenizer: Tokenizer, origin: str) -> None:
+    if "kind" in vocab.model_fields_set:
+        _check_same("vocab.kind", vocab.kind, origin, tokenizer.kind)
+    if not vocab.trim:  # Otherwise the size is the one to trim to.
+        _check_same("vocab.size", vocab.size, origin, tokenizer.size)
 
 
 def _with_settings_of(job: Job, config: EncoderConfig) -> Job:
-    recipe, given = recipe_of(config.layout), job.model.model_fields_set
+    """Give the job the recipe and the shape of model.from. Raise if it asks for others."""
+    recipe = recipe_of(config.layout)
     shape = {"layers": config.layers, "width": config.width, "heads": config.heads}
-    written = zip(shape.items(), job.model.shape, strict=True)
-    _refuse_other(
-        "model.from",
-        {f"model.{key}": (ours, theirs) for (key, theirs), ours in written if given & {key, "size"}}
-        | ({"recipe": (job.recipe, recipe)} if "recipe" in job.model_fields_set else {}),
-    )
+    for key, asked in zip(shape, job.model.shape, strict=True):
+        if job.model.model_fields_set & {key, "size"}:
+            _check_same(f"model.{key}", asked, "model.from", shape[key])
+    if "recipe" in job.model_fields_set:
+        _check_same("recipe", job.recipe, "model.from", recipe)
     settings: dict[str, Any] = job.model_dump(exclude_unset=True) | {"recipe": recipe}
     settings["model"] = {"language_embeddings": bool(config.languages)} | settings["model"] | shape
     job = load_job(settings)
@@ -71,7 +75,6 @@ def _with_settings_of(job: Job, config: EncoderConfig) -> Job:
     return load_job(job, [f"train.seq_len={config.max_len}"])
 
 
-def _refuse_other(origin: str, values: dict[str, tuple[Any, Any]]) -> None:
-    for key, (ours, theirs) in values.items():
-        if ours not in (None, theirs):
-            raise UserError(f"{key} is {ours}, but {origin} has {theirs}. Leave the setting out.")
+def _check_same(key: str, asked: object, origin: str, actual: object) -> None:
+    if asked not in (None, actual):
+        raise UserError(f"{key} is {asked}, but {origin} has {actual}. Leave the setting out.")

@@ -1,4 +1,4 @@
-"""What each recipe makes of a job: the encoder, the optimizer and the schedules. docs/recipes.md gives the reasons."""
+"""Apply a job's recipe, from `settings/recipes.py`: make its encoder's config, its optimizer's and its plan."""
 
 import bisect
 import math
@@ -14,12 +14,13 @@ from xlm_platform.stream.plan import Phase, Plan, chunk_rows, span_length
 from xlm_platform.stream.schedule import Schedule
 from xlm_platform.train.planning.mixture import next_stages, pair_rows
 
-TRAINED_LR_FACTOR = 0.5
+TRAINED_LR_FACTOR = 0.5  # On the default rate, for a run that starts from model.from.
 
 
 def encoder_config(job: Job, corpus: Corpus, origin: EncoderConfig | None = None) -> EncoderConfig:
-    """`origin` is the config of model.from, whose language embeddings are all kept."""
-    config, model = origin or _new_config(job), job.model
+    """Make the run's config. `origin` is that of model.from, whose language embeddings are all kept."""
+    model = job.model
+    config = origin or _new_config(job)
     if origin and model.local_attention is not None:  # It changes no weights.
         layers = origin.local_layers or _new_config(job).local_layers
         window = model.local_attention
@@ -36,27 +37,32 @@ def encoder_config(job: Job, corpus: Corpus, origin: EncoderConfig | None = None
 
 
 def sized(job: Job, corpus: Corpus) -> Job:
-    """With the width that comes nearest to model.parameters, in steps of 8, and heads of about 64."""
-    if not (wanted := job.model.parameters) or job.model.width:
+    """Give the job the width that comes nearest to model.parameters, in steps of 8, and heads of about 64."""
+    wanted = job.model.parameters
+    if not wanted or job.model.width:
         return job
 
     def at(width: int) -> Job:
-        heads = min(
-            (n for n in range(1, width // 2 + 1) if width % (2 * n) == 0), key=lambda n: abs(math.log(width / n / 64))
-        )
-        return job.model_copy(update={"model": job.model.model_copy(update={"width": width, "heads": heads})})
+        return job.with_value("model.width", width).with_value("model.heads", _heads_for(width))
 
     def parameters(width: int) -> int:
         return encoder_config(at(width), corpus).parameters
 
     widths = range(8, 1 << 14, 8)
     above = bisect.bisect(widths, wanted, key=parameters)
-    width = min(widths[max(0, above - 1) : above + 1], key=lambda own: abs(parameters(own) - wanted))
+    neighbours = widths[max(0, above - 1) : above + 1]
+    width = min(neighbours, key=lambda candidate: abs(parameters(candidate) - wanted))
     if not 0.75 < parameters(width) / wanted < 1.25:
         raise UserError(
             f"No width gives model.parameters ({wanted:,}) with this vocabulary. The nearest has {parameters(width):,}."
         )
     return at(width)
+
+
+def _heads_for(width: int) -> int:
+    """Choose the number of heads whose width is even and nearest to 64."""
+    possible = [heads for heads in range(1, width // 2 + 1) if width % (2 * heads) == 0]
+    return min(possible, key=lambda heads: abs(math.log(width / heads / 64)))
 
 
 def _new_config(job: Job) -> EncoderConfig:
@@ -66,14 +72,19 @@ def _new_config(job: Job) -> EncoderConfig:
 
 
 def optimizer_config(job: Job) -> OptimizerConfig:
-    train, recipe = job.train, job.recipe_in_use
+    train = job.train
+    recipe = job.recipe_in_use
     muon = (train.optimizer or recipe.optimizer) == "muon"
     if not muon and recipe.optimizer == "adamw":
         return OptimizerConfig(eps=recipe.adam_eps, weight_decay=train.weight_decay, clip_norm=train.clip_norm)
     # A short run cannot wait for a long memory: 0.8 up to 200 steps, and the usual 0.95 from 3,200.
     momentum = 1 - min(0.2, max(0.05, (8 / train.steps) ** 0.5))
     return OptimizerConfig(
-        (min(0.9, momentum), 0.995), 1e-6, train.weight_decay, train.clip_norm, momentum if muon else None
+        betas=(min(0.9, momentum), 0.995),
+        eps=1e-6,
+        weight_decay=train.weight_decay,
+        clip_norm=train.clip_norm,
+        muon_momentum=momentum if muon else None,
     )
 
 
@@ -90,7 +101,10 @@ def peak_lr(job: Job) -> float:
 
 
 def first_plan(job: Job, corpus: Corpus) -> Plan:
-    train, steps, rows = job.train, job.train.steps, int(highest(job.train.batch_size))
+    """Plan a new run, which has one phase."""
+    train = job.train
+    steps = train.steps
+    rows = int(highest(train.batch_size))
     plan = Plan(
         seed=train.seed,
         seq_len=train.seq_len,
@@ -111,8 +125,9 @@ def first_plan(job: Job, corpus: Corpus) -> Plan:
 
 
 def extended(plan: Plan, job: Job, corpus: Corpus) -> Plan:
-    """The plan up to train.steps. A new phase keeps the last masking rate, and warms up again if the rate had ended."""
-    start, last = plan.end, plan.phases[-1]
+    """Add a phase up to train.steps. It keeps the last masking rate, and warms up again if the rate had ended."""
+    start = plan.end
+    last = plan.phases[-1]
     if job.train.steps == start:
         return plan
     phase = Phase(
@@ -125,8 +140,10 @@ def extended(plan: Plan, job: Job, corpus: Corpus) -> Plan:
 
 
 def _lr_schedule(job: Job, peak: float, start: int) -> Schedule:
-    """A linear warm-up, and then the recipe's decay."""
-    end, warm_up, recipe = job.train.steps, job.train.warmup_steps, job.recipe_in_use
+    """Make a linear warm-up, and then the recipe's decay."""
+    end = job.train.steps
+    warm_up = job.train.warmup_steps
+    recipe = job.recipe_in_use
     usual = min(recipe.longest_warm_up, (end - start) // recipe.warm_up_part)
     if warm_up is None or (start and warm_up > usual):  # A short later phase must not be all warm-up.
         warm_up = usual

@@ -21,7 +21,7 @@ from xlm_platform.stream.batches import Stream
 from xlm_platform.stream.plan import Plan
 from xlm_platform.train.planning import recipe
 from xlm_platform.train.planning.early_stopping import EarlyStopping
-from xlm_platform.train.planning.model_from import Origin
+from xlm_platform.train.planning.model_from import Origin, origin_of
 
 _SHARDED_PARAMETERS = 10**9
 
@@ -39,18 +39,25 @@ class Run:
 
     @classmethod
     def planned(cls, job: Job, corpus: Corpus, stored: RunRecord | None = None, origin: Origin | None = None) -> "Run":
-        """A stored plan stays as it is. More steps become a phase after it."""
-        job = recipe.sized(job, corpus)
-        if stored is None:
-            origin, plan = origin or Origin(job), recipe.first_plan(job, corpus)
-            if unknown := [name for name in job.train.watch or () if name not in plan.tokens_before(0)]:
-                raise UserError(f"train.watch has {unknown[0]}, which the run does not train on.")
-            config = recipe.encoder_config(job, corpus, origin.config)
-            plan = plan if origin.seed is None else replace(plan, seed=origin.seed)
-            return cls(job, corpus, config, recipe.optimizer_config(job), plan, origin.weights)
-        # The momentum follows the run's length, so a short trial must not fix it for the long run after it.
-        optimizer = recipe.optimizer_config(job) if job.train.steps > stored.plan.end else stored.optimizer
-        return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job, corpus))
+        """Plan a new run, or go on with the `stored` one. Every run is made here.
+
+        A stored plan stays as it is, and more steps become a phase after it. `origin` saves reading model.from again.
+        """
+        if stored:
+            job = recipe.sized(job, corpus)
+            # The momentum follows the run's length, so a short trial must not fix it for the long run after it.
+            optimizer = recipe.optimizer_config(job) if job.train.steps > stored.plan.end else stored.optimizer
+            return cls(job, corpus, stored.config, optimizer, recipe.extended(stored.plan, job, corpus))
+        origin = origin or origin_of(job, anew=True)
+        job = recipe.sized(origin.job, corpus)
+        plan = recipe.first_plan(job, corpus)
+        for name in job.train.watch or ():
+            if name not in plan.rows_by_source(0):
+                raise UserError(f"train.watch has {name}, which the run does not train on.")
+        if origin.seed is not None:
+            plan = replace(plan, seed=origin.seed)
+        config = recipe.encoder_config(job, corpus, origin.config)
+        return cls(job, corpus, config, recipe.optimizer_config(job), plan, origin.weights)
 
     @property
     def folder(self) -> Location:
@@ -66,7 +73,9 @@ class Run:
 
     def is_sharded(self, ranks: int) -> bool:
         wanted = self.job.train.sharded
-        return ranks > 1 and (self.config.parameters > _SHARDED_PARAMETERS if wanted is None else wanted)
+        if wanted is None:
+            wanted = self.config.parameters > _SHARDED_PARAMETERS
+        return wanted and ranks > 1
 
     def check_lease(self) -> None:
         if self.lease:
@@ -75,8 +84,11 @@ class Run:
     def prune(self, step: int, spared: Callable[[int], bool] = lambda _: False) -> list[int]:
         """Remove old checkpoints, but none that another command is using. Return their steps."""
         self.check_lease()
-        keep = self.job.train.keep_checkpoints
-        return self.checkpoints.prune(step, keep, lambda one: spared(one) or is_in_use(self.checkpoints.folder(one)))
+
+        def must_stay(older: int) -> bool:
+            return spared(older) or is_in_use(self.checkpoints.folder(older))
+
+        return self.checkpoints.prune(step, self.job.train.keep_checkpoints, must_stay)
 
     def stream(self, rank: int = 0, ranks: int = 1) -> Stream:
         return Stream(self.cache, self.corpus, self.plan, rank, ranks, self.config.languages)
@@ -84,7 +96,8 @@ class Run:
     def quick_measures(self) -> QuickMeasures:
         return QuickMeasures.of(self.job, self.cache, self.corpus, self.config.languages)
 
-    def watch(self, resume: Checkpoint | None) -> EarlyStopping:
+    def early_stopping(self, resume: Checkpoint | None) -> EarlyStopping:
+        """Restore the best loss and the patience that is used up, as they stood at a checkpoint."""
         best = resume and self.checkpoints.best(resume.record.step)
         loss = best.record.valid_loss if best else None
         stale = resume.record.stale if resume else 0
@@ -93,7 +106,7 @@ class Run:
     def is_over(self, newest: Checkpoint | None) -> bool:
         if newest is None or newest.record.awaits_validation:
             return False
-        return newest.record.step == self.plan.end or self.watch(newest).spent
+        return newest.record.step == self.plan.end or self.early_stopping(newest).patience_exhausted
 
     def record(self, mlflow_run_id: str) -> RunRecord:
         return RunRecord(
@@ -101,6 +114,7 @@ class Run:
         )
 
     def store(self, mlflow_run_id: str) -> None:
+        """Write the run's record, and the rule that picks its model."""
         self.check_lease()
         (self.folder / PRETRAINING).write_record(self.record(mlflow_run_id))
         train = self.job.train
@@ -109,16 +123,19 @@ class Run:
 
 
 def stored_run(job: Job) -> RunRecord | None:
-    """The run that this job would go on with. Until a run has a checkpoint, any job may take its name."""
+    """Read the run that this job would go on with. Until a run has a checkpoint, any job may take its name."""
     folder = job.folder
-    if not Checkpoints.of(folder).any():
+    checkpoints = Checkpoints.of(folder)
+    if not checkpoints.any():
         return None
-    if (stored := (folder / PRETRAINING).read_record(RunRecord)) is None:
+    stored = (folder / PRETRAINING).read_record(RunRecord)
+    if stored is None:
         raise UserError(f"{folder} has checkpoints but no {PRETRAINING}. Restore that file, or use another name.")
     refuse_changes(job, stored.settings, fixed_settings(job))
     # A phase that no checkpoint has entered is not yet the past, so a mistaken train.steps can be taken back.
-    reached = max((checkpoint.record.step for checkpoint in Checkpoints.of(folder).listed()), default=1)
-    stored = replace(stored, plan=replace(stored.plan, phases=[p for p in stored.plan.phases if p.start < reached]))
+    reached = max((checkpoint.record.step for checkpoint in checkpoints.listed()), default=1)
+    entered = [phase for phase in stored.plan.phases if phase.start < reached]
+    stored = replace(stored, plan=replace(stored.plan, phases=entered))
     if job.train.steps < stored.plan.end:
         raise UserError(
             f"{folder} is planned for {stored.plan.end:,} steps, and train.steps is {job.train.steps:,}. "

@@ -1,5 +1,7 @@
 """What a launch starts with: its checkpoint, the weights of model.from, or new ones."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from xlm_models.sharding import Share, local, shard
 from xlm_models.step import Step
 from xlm_models.tokenizers.adapt import token_sources
 from xlm_platform.corpus.manifest import read_counts
+from xlm_platform.launch.wire import Rank
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoint
 from xlm_platform.models.find import find_model
 from xlm_platform.models.load import read_weights
@@ -21,66 +24,79 @@ from xlm_platform.train.planning.recipe import initialisation
 from xlm_platform.train.planning.run import Run
 
 
-def first_step(run: Run, resume: Checkpoint | None, device: torch.device, rank: int, ranks: int) -> tuple[Step, str]:
-    """The step with its model and its optimizer's state, and words for where they are from."""
-    share = Share(rank, ranks) if run.is_sharded(ranks) else Share()
-    dtype = DTYPES[run.job.train.precision or best_precision(device)]
-    if resume:  # A rank reads only its own rows.
-        empty = empty_model(resume)
-        loaded = shard(empty, device, dtype) if share.ranks > 1 else empty.to_empty(device=device)
-        for name, rows in read_tensors(resume, MODEL, share).items():
-            local(loaded.get_parameter(name)).copy_(rows)
-        step = make_step(run, loaded, ranks)
-        step.load_state_dict(read_tensors(resume, OPTIMIZER, share))
-        return step, f"Resuming at step {resume.record.step:,}"
+def first_step(run: Run, resume: Checkpoint | None, rank: Rank) -> tuple[Step, str]:
+    """Return the step with its model and its optimizer's state, and words for where they are from."""
+    share = Share(rank.index, rank.count) if run.is_sharded(rank.count) else Share()
+    if resume:
+        return _resumed_step(run, resume, rank, share), f"Resuming at step {resume.record.step:,}"
     model, state = inherited(run, run.weights) if run.weights else (new_model(run), {})
-    step = make_step(run, shard(model, device, dtype) if share.ranks > 1 else model.to(device), ranks)
+    placed = _sharded(model, run, rank.device) if share.ranks > 1 else model.to(rank.device)
+    step = make_step(run, placed, rank.count)
     step.load_state_dict({name: share.cut(tensor) for name, tensor in state.items()})
-    return (
-        step,
-        f"Going on from {run.weights}, with {'its' if state else 'a new'} optimizer" if run.weights else "Training",
-    )
+    if not run.weights:
+        return step, "Training"
+    return step, f"Going on from {run.weights}, with {'its' if state else 'a new'} optimizer"
+
+
+def _resumed_step(run: Run, resume: Checkpoint, rank: Rank, share: Share) -> Step:
+    """Load a checkpoint. A rank reads only its own rows."""
+    empty = empty_model(resume)
+    model = _sharded(empty, run, rank.device) if share.ranks > 1 else empty.to_empty(device=rank.device)
+    for name, rows in read_tensors(resume, MODEL, share).items():
+        local(model.get_parameter(name)).copy_(rows)
+    step = make_step(run, model, rank.count)
+    step.load_state_dict(read_tensors(resume, OPTIMIZER, share))
+    return step
+
+
+def _sharded(model: Model, run: Run, device: torch.device) -> Model:
+    return shard(model, device, DTYPES[run.job.train.precision or best_precision(device)])
 
 
 def make_step(run: Run, model: Model, ranks: int = 1) -> Step:
-    train, plan = run.job.train, run.plan
+    train = run.job.train
+    plan = run.plan
     execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
-    rows = -(-max(plan.batch_sizes) // ranks)
-    return Step(
-        model, objective_losses(plan.objectives), run.optimizer, execution, rows, plan.seq_len, plan.highest_target_rate
-    )
+    rows = math.ceil(max(plan.batch_sizes) / ranks)
+    losses = objective_losses(plan.objectives)
+    return Step(model, losses, run.optimizer, execution, rows, plan.seq_len, plan.highest_target_rate)
 
 
 def new_model(run: Run) -> LanguageModel:
-    model, kind = LanguageModel.initialised(run.config, run.plan.seed), initialisation(run.job)
+    """Make new weights, in the way that model.init names."""
+    model = LanguageModel.initialised(run.config, run.plan.seed)
+    kind = initialisation(run.job)
     if kind == "normal":
         return model
-    vocabulary, stages = run.corpus.vocabulary, run.plan.phases[0].stages
+    vocabulary = run.corpus.vocabulary
+    stages = run.plan.phases[0].stages
     languages = list(run.corpus.languages.values())
 
-    def p(language: int) -> np.ndarray:
+    def p_of(language: int) -> np.ndarray:
         counts = read_counts(run.cache, vocabulary.size, languages[language].counts_path)
         return unigram_p(counts, vocabulary.ids, run.config.causal)
 
     shares = torch.tensor([list(stage.shares.values()) for stage in stages]).mean(0)
     if kind == "unigram":
-        start_at_unigram(model, p, shares)
+        start_at_unigram(model, p_of, shares)
     else:
-        start_at_languages(model, p, shares, vocabulary.ids, run.plan.seed + 1)
+        start_at_languages(model, p_of, shares, vocabulary.ids, run.plan.seed + 1)
     return model
 
 
 def inherited(run: Run, name: str) -> tuple[LanguageModel, dict[str, Tensor]]:
-    """The model, and the optimizer's state if it has one of this run's kind."""
+    """Fit a trained model to the run. Return it, with its optimizer's state if that is of this run's kind."""
     found = find_model(name)
     state = read_tensors(found, OPTIMIZER) if isinstance(found, Checkpoint) else {}
-    if any(key.endswith("/momentum") for key in state) != (run.optimizer.muon_momentum is not None):
+    had_muon = any(key.endswith("/momentum") for key in state)
+    has_muon = run.optimizer.muon_momentum is not None
+    if had_muon != has_muon:
         state = {}
-    old, new = found.tokenizer(), run.corpus.vocabulary.tokenizer(run.cache)
+    old = found.tokenizer()
+    new = run.corpus.vocabulary.tokenizer(run.cache)
     sources = None if old.files == new.files else token_sources(old, new)
-    weights, state = (
-        carry_over(own, found.config, run.config, sources) for own in (read_weights(found).state_dict(), state)
-    )
+    weights = carry_over(read_weights(found).state_dict(), found.config, run.config, sources)
+    state = carry_over(state, found.config, run.config, sources)
     if run.config.languages and not found.config.languages:
         weights["encoder.embeddings.languages"] = torch.zeros(len(run.config.languages), run.config.width)
     return LanguageModel.from_weights(run.config, weights), state

@@ -9,6 +9,7 @@ from xlm_models.hardware import Precision, autocast
 from xlm_models.inference import Pretrained
 from xlm_models.step import Step
 from xlm_platform.evaluate.during_training import QuickMeasures
+from xlm_platform.launch.wire import Rank
 from xlm_platform.models.load import load_model
 from xlm_platform.scores.sampling import Sample
 from xlm_platform.train.events import Busy, Event, Measured, Sampled
@@ -21,7 +22,7 @@ class Measurer:
 
     run: Run
     step: Step
-    rank: int
+    rank: Rank
     quick: QuickMeasures | None
 
     def is_due(self, done: int) -> bool:
@@ -37,13 +38,13 @@ class Measurer:
         """Measure model.from as the run starts with it, and also as it was if its vocabulary has been changed."""
         if not (self.quick and self.run.weights) or self.quick.steps:
             return
-        if self.rank == 0 and (self.run.job.vocab.trim or self.run.job.vocab.extend):
+        if self.rank.is_first and (self.run.job.vocab.trim or self.run.job.vocab.extend):
             yield from measured(self.quick, load_model(self.run.weights, self.step.model.device), 0, before=True)
         yield from self.measure(0)
 
     def measure(self, done: int) -> Iterator[Event]:
         model = self.step.whole_model()
-        if self.quick and self.rank == 0:
+        if self.quick and self.rank.is_first:
             precision = "fp32" if model is self.step.model else self.step.precision
             pretrained = Pretrained(model, self.run.corpus.vocabulary.tokenizer(self.run.cache))
             yield from measured(self.quick, pretrained, done, precision)

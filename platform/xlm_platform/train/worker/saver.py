@@ -1,61 +1,67 @@
-"""Write checkpoints on a thread. Training stands still only while its tensors are copied."""
+"""Save a pretraining run on a thread. Training stands still only while its tensors are copied."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
-from itertools import chain
 
-from torch import Tensor, distributed
+from torch import distributed
 
 from xlm_models.step import Step
+from xlm_platform.launch.wire import Rank
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoint, Record
-from xlm_platform.models.tensors import on_the_host, tensor_files
+from xlm_platform.models.tensors import on_the_host
+from xlm_platform.models.writer import CheckpointWriter, TensorGroups
 from xlm_platform.scores.validation import Scores
-from xlm_platform.storage.location import with_retries
 from xlm_platform.train.events import Saved
 from xlm_platform.train.planning.early_stopping import EarlyStopping
 from xlm_platform.train.planning.run import Run
 
 
 class Saver:
-    """Rank 0 writes a whole model. Of a sharded one each rank writes its rows, and rank 0 the record after them."""
+    """The first rank writes a whole model. Of a sharded one each rank writes its rows, and the first the record."""
 
     def __init__(
         self,
         run: Run,
         step: Step,
-        watch: EarlyStopping,
-        rank: int,
+        stopping: EarlyStopping,
+        rank: Rank,
         thread: ThreadPoolExecutor,
         resume: Checkpoint | None,
     ) -> None:
-        self.run, self.step, self.watch, self.rank, self.thread = run, step, watch, rank, thread
+        self.run = run
+        self.step = step
+        self.stopping = stopping
+        self.rank = rank
+        self.thread = thread
+        self.writer = CheckpointWriter(run.checkpoints, run.lease)
+        is_sharded = step.share.ranks > 1
+        self.writes = is_sharded or rank.is_first
         # The thread has a group of its own, so that its messages never cross those of training.
-        self.group = distributed.new_group(timeout=timedelta(hours=1), backend="gloo") if step.share.ranks > 1 else None
-        self.vocabulary = run.corpus.vocabulary.read(run.cache) if rank == 0 else {}
+        self.group = distributed.new_group(timeout=timedelta(hours=1), backend="gloo") if is_sharded else None
+        self.vocabulary_files = run.corpus.vocabulary.read(run.cache) if rank.is_first else {}
         self.last_step = resume.record.step if resume else 0  # The last that was handed to the thread.
         self.newest = resume.record if resume else None  # The last that the thread has committed.
-        self.writing: list[Future[Saved | None]] = []
+        self.pending: list[Future[Saved | None]] = []
 
-    def __call__(self, done: int, scores: Scores, rate: float) -> None:
+    def save(self, done: int, scores: Scores, rate: float) -> None:
         """Save a step with its scores. If it was saved before it was validated, only its record is written again."""
-        self._save(self._record(done, scores, rate))
+        self._submit(self._record(done, scores, rate))
 
-    def before_validation(self, done: int, rate: float) -> None:
-        self._save(replace(self._record(done, {}, rate), awaits_validation=True))
+    def save_before_validation(self, done: int, rate: float) -> None:
+        self._submit(replace(self._record(done, {}, rate), awaits_validation=True))
 
     def withdraw_unvalidated(self) -> None:
         """Remove the checkpoint whose validation showed that it has diverged."""
         self._wait()
-        if self.rank == 0 and self.newest and self.newest.awaits_validation:
-            self.run.check_lease()
-            self.run.checkpoints.remove([self.newest.step])
+        if self.rank.is_first and self.newest and self.newest.awaits_validation:
+            self.writer.remove(self.newest.step)
 
     def finished(self, wait: bool = False) -> Iterator[Saved]:
-        """Raises what stopped a write."""
-        while self.writing and (wait or self.writing[0].done()):
-            if saved := self.writing.pop(0).result():
+        """Yield the saves that have ended, or with `wait` all of them. Raise what stopped a write."""
+        while self.pending and (wait or self.pending[0].done()):
+            if saved := self.pending.pop(0).result():
                 yield saved
 
     def _record(self, done: int, scores: Scores, rate: float) -> Record:
@@ -65,39 +71,39 @@ class Saver:
             plan=self.run.plan,
             corpus_digest=self.run.corpus.digest,
             valid=scores,
-            valid_loss=self.watch.loss(scores),
-            stale=self.watch.stale,
-            early_stopping=self.watch.patience > 0,
+            valid_loss=self.stopping.loss(scores),
+            stale=self.stopping.stale,
+            early_stopping=self.stopping.patience > 0,
             tokens_per_second=rate,
-            files={},
             shards=self.step.share.ranks,
         )
 
-    def _save(self, record: Record) -> None:
-        if self.rank != self.step.share.rank:
+    def _submit(self, record: Record) -> None:
+        if not self.writes:
             return
         if record.step == self.last_step:
-            self.writing.append(self.thread.submit(self._write_scores, record))
+            self.pending.append(self.thread.submit(self._write_scores, record))
             return
-        self._wait()  # One copy at a time.
+        self._wait()  # Memory holds one copy at a time.
         copies = {MODEL: on_the_host(self.step.weights()), OPTIMIZER: on_the_host(self.step.state_dict())}
-        self.writing.append(self.thread.submit(self._write, record, copies))
+        self.pending.append(self.thread.submit(self._write, record, copies))
         self.last_step = record.step
 
     def _wait(self) -> None:
-        for earlier in self.writing:
+        for earlier in self.pending:
             earlier.result()
 
-    def _write(self, record: Record, copies: dict[str, dict[str, Tensor]]) -> Saved | None:
-        def write_files() -> dict[str, str]:
-            self.run.check_lease()
-            tensors = (tensor_files(prefix, own, self.rank) for prefix, own in copies.items())
-            return self.run.checkpoints.write_files(record.step, chain(self.vocabulary.items(), *tensors))
+    def _write(self, record: Record, copies: TensorGroups) -> Saved | None:
+        hashes = self.writer.write_files(record.step, self.vocabulary_files, copies, self.rank.index)
+        return self._commit(replace(record, files=self._of_all_ranks(hashes)))
 
-        hashes = [with_retries(write_files)] * record.shards
-        if self.group:
-            distributed.gather_object(hashes[0], hashes if self.rank == 0 else None, group=self.group, group_dst=0)
-        return self._commit(replace(record, files={name: own[name] for own in hashes for name in own}))
+    def _of_all_ranks(self, hashes: dict[str, str]) -> dict[str, str]:
+        """Gather the hashes of all shards on the first rank, which so also learns that they are written."""
+        if not self.group:
+            return hashes
+        by_rank = [hashes] * self.rank.count
+        distributed.gather_object(hashes, by_rank if self.rank.is_first else None, group=self.group, group_dst=0)
+        return {name: checksum for of_rank in by_rank for name, checksum in of_rank.items()}
 
     def _write_scores(self, record: Record) -> Saved | None:
         if not (self.newest and self.newest.step == record.step):
@@ -105,11 +111,9 @@ class Saver:
         return self._commit(replace(record, files=self.newest.files, shards=self.newest.shards))
 
     def _commit(self, record: Record) -> Saved | None:
-        def commit() -> None:
-            self.run.check_lease()
-            self.run.checkpoints.commit(record)
-
-        if self.rank == 0:
-            with_retries(commit)
+        if self.rank.is_first:
+            self.writer.commit(record)
         self.newest = record
-        return None if record.awaits_validation else Saved(record.step, self.run.checkpoints.folder(record.step).name)
+        if record.awaits_validation:
+            return None
+        return Saved(record.step, self.run.checkpoints.folder(record.step).name)

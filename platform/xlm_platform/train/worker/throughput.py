@@ -21,14 +21,19 @@ class ThroughputMeter:
     """The throughput's clock includes waiting for data. It leaves out validating, saving and the first step."""
 
     def __init__(self, step: Step) -> None:
-        self.step, self.device = step, step.model.device
+        self.step = step
+        self.device = step.model.device
         self.peak_rate = measure.peak_rate(self.device, step.precision)
-        self.results: list[tuple[StepResult, str]] = []
-        self.all_tokens = self.all_seconds = self.first_rate = 0.0
+        self.results: list[tuple[StepResult, str]] = []  # Since the last reading, each with its objective.
+        self.all_tokens = 0.0
+        self.all_seconds = 0.0
+        self.first_rate = 0.0
         self._restart()
 
     def _restart(self) -> None:
-        self.since, self.tokens, self.flops = time.perf_counter(), 0.0, 0.0
+        self.since = time.perf_counter()
+        self.tokens = 0.0
+        self.flops = 0.0
         self.spent: dict[str, float] = defaultdict(float)
         self.step.exchanging.read()
 
@@ -42,22 +47,27 @@ class ThroughputMeter:
         source = iter(batches)
         while True:
             with self.timing("waiting_for_data"):
-                if (batch := next(source, None)) is None:
-                    return
+                batch = next(source, None)
+            if batch is None:
+                return
             yield batch
 
     def add(self, result: StepResult, batch: Batch[Tensor], all_rows: int) -> None:
         rows, length = batch.tokens.shape
-        real = batch.real.sum().item() / rows if batch.packed and batch.real is not None else length
+        tokens_a_row: float = length
+        if batch.packed and batch.real is not None:  # Padding then costs nothing, and does not count.
+            tokens_a_row = batch.real.sum().item() / rows
+        target_rate = batch.labels.shape[1] / length
         self.results.append((result, batch.objective))
-        self.tokens += all_rows * real
-        self.flops += rows * real * self.step.model.config.flops_per_token(length, batch.labels.shape[1] / length)
+        self.tokens += all_rows * tokens_a_row
+        self.flops += rows * tokens_a_row * self.step.model.config.flops_per_token(length, target_rate)
         if not self.first_rate:  # The first step starts the stream and compiles the model.
             result.loss.item()
             self.first_rate = self.tokens / (time.perf_counter() - self.since)
             self._restart()
 
     def read(self, step: int, lr: float) -> Progress:
+        """Report the means since the last reading. This waits for the device."""
         values = torch.stack([torch.stack([result.loss, result.grad_norm]) for result, _ in self.results]).cpu()
         counted = values.isfinite().all(1).numpy()  # The others were skipped.
         objectives = np.array([objective for _, objective in self.results])
@@ -69,8 +79,9 @@ class ThroughputMeter:
         seconds = elapsed - sum(self.spent[name] for name in _OFF_THE_CLOCK)
         self.all_tokens += self.tokens
         self.all_seconds += seconds
-        rates = (self.tokens / seconds, self.all_tokens / self.all_seconds) if self.tokens else (self.first_rate,) * 2
-        progress = Progress(step, loss, lr, grad_norm, *rates, losses, self._speed(elapsed, seconds))
+        rate = self.tokens / seconds if self.tokens else self.first_rate
+        overall_rate = self.all_tokens / self.all_seconds if self.tokens else self.first_rate
+        progress = Progress(step, loss, lr, grad_norm, rate, overall_rate, losses, self._speed(elapsed, seconds))
         self.results = []
         self._restart()
         return progress
