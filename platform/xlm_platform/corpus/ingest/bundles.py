@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xlm_platform.corpus.files.listing import Listed
 from xlm_platform.corpus.files.sources import RawFile
@@ -51,6 +52,7 @@ class Bundle:
 class Fingerprints:
     """Those of a group of files, stored under their stamps."""
 
+    RECORD_FOLDER: ClassVar[str] = "Fingerprints"
     digests: list[str]
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +38,7 @@ _SHARDS_A_ROUND = 4  # For a table of many languages, which would otherwise get 
 class Ingested:
     """A whole file, by the language that its records name, or "" if they name none."""
 
+    RECORD_FOLDER: ClassVar[str] = "Ingested"
     texts: dict[str, Text]
     empty: dict[str, int]  # Records with no text, and pairs with a blank side.
     fingerprint: str = ""
@@ -46,6 +48,7 @@ class Ingested:
 class Round:
     """The shards that were written together, and where in the file they end."""
 
+    RECORD_FOLDER: ClassVar[str] = "Round"
     texts: dict[str, Text]
     lines: int
     offset: int
