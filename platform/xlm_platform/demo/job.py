@@ -13,9 +13,11 @@ from xlm_platform.settings.templates import write_template
 from xlm_platform.storage.cache import key_of
 from xlm_platform.storage.location import Location
 
+_LONGEST_NAME = 50
+
 
 def write_demo(folder: Path) -> Path:
-    """Write `corpus/<code>.txt` and `job.yaml`, unless they are there. Returns the job file."""
+    """Write `corpus/<code>.txt` and `job.yaml`, unless they are there. Return the job file."""
     job = folder / "job.yaml"
     if not job.exists():
         if (folder / "corpus").exists():
@@ -25,10 +27,14 @@ def write_demo(folder: Path) -> Path:
     return job
 
 
-def demo_job(title: str, overrides: Sequence[str], folder: Path, own: Sequence[str] = ()) -> Job:
-    """It is named after the overrides, so that other settings make another run."""
+def demo_job(title: str, overrides: Sequence[str], folder: Path, presets: Sequence[str] = ()) -> Job:
+    """Load the demo's job with the demo's own `presets`, and then the user's `overrides`.
+
+    The run is named after the overrides, so that other settings make another run.
+    """
     name = re.sub(r"[^\w.]+", "-", " ".join([title, *overrides]))
-    short = name[:50] + (key_of(name)[:8] if name[50:] else "")
-    job = load_job(write_demo(folder), [f"name={short}", *own, *overrides])
+    if len(name) > _LONGEST_NAME:
+        name = name[:_LONGEST_NAME] + key_of(name)[:8]
+    job = load_job(write_demo(folder), [f"name={name}", *presets, *overrides])
     note(f"The demo's text and job file are in {folder}. Lay out your own text in the same way.")
     return job

@@ -13,7 +13,9 @@ from xlm_platform.storage.cache import Cache
 from xlm_platform.storage.layout import CORPUS
 
 _MOST_MASKS = 100
-_SHOWN = ("en", "de", "es", "ru", "el", "ar", "ja", "zh_Hans")
+_SHOWN_GUESSES = 3
+_SHOWN_TOKENS_EACH_SIDE = 16
+_SHOWN_LANGUAGES = ("en", "de", "es", "ru", "el", "ar", "ja", "zh_Hans")
 
 
 @dataclass(frozen=True)
@@ -26,39 +28,66 @@ class FilledMask:
 
 def fill_held_out(model: Pretrained, job: Job) -> Iterator[FilledMask]:
     """In a few languages, mask each long piece of the held-out text in turn, and show where the model is surest."""
-    tokenizer, cache = model.tokenizer, Cache.under(job.root)
+    if model.model.config.causal:
+        return
+    cache = Cache.under(job.root)
     pinned = (job.folder / CORPUS).read_record(SourcedCorpus)
     assert pinned is not None
     corpus = pinned.corpus
-    for code in (code for code in _SHOWN if code in corpus.languages and not model.model.config.causal):
-        tokens = read_tokens(cache, corpus.languages[code].valid_path, corpus.vocabulary).tolist()
-        places = [place for place in range(len(tokens)) if _is_prose(tokenizer, tokens, place)]
-        guesses = {place: _guess(model, tokens, place, code) for place in places[:_MOST_MASKS]}
-        words = [place for place, own in guesses.items() if own[0].text.isalpha()]
-        if not guesses:
+    for code in _SHOWN_LANGUAGES:
+        if code not in corpus.languages:
             continue
-        place = max(words or guesses, key=lambda one: guesses[one][0].probability)
-        shown = [guess.shown for guess in guesses[place]]
-        yield FilledMask(code, _masked_line(tokenizer, tokens, place), tokenizer.spelling(tokens[place]), shown)
+        tokens = read_tokens(cache, corpus.languages[code].valid_path, corpus.vocabulary).tolist()
+        if filled := _surest_mask(model, tokens, code):
+            yield filled
 
 
-def _masked_line(tokenizer: Tokenizer, tokens: list[int], place: int) -> str:
-    def within_line(near: list[int]) -> list[int]:
-        return list(itertools.takewhile(lambda token: token != tokenizer.ids.eos, near))
+def _surest_mask(model: Pretrained, tokens: list[int], code: str) -> FilledMask | None:
+    """Return the mask whose first guess is the most probable. Guesses that are words go before all others."""
+    tokenizer = model.tokenizer
+    positions = [position for position in range(len(tokens)) if _is_prose(tokenizer, tokens, position)]
+    if not positions:
+        return None
+    guesses = {position: _guess(model, tokens, position, code) for position in positions[:_MOST_MASKS]}
+    filled_with_words = [position for position, candidates in guesses.items() if candidates[0].text.isalpha()]
+    surest = max(filled_with_words or guesses, key=lambda position: guesses[position][0].probability)
+    return FilledMask(
+        language=code,
+        text=_masked_line(tokenizer, tokens, surest),
+        truth=tokenizer.spelling(tokens[surest]),
+        guesses=[guess.shown for guess in guesses[surest]],
+    )
 
-    through = within_line(tokens[max(0, place - 16) : place + 1][::-1])[::-1]
-    before, whole = tokenizer.decode(through), tokenizer.decode(through + within_line(tokens[place + 1 : place + 16]))
-    return before.removesuffix(tokenizer.spelling(tokens[place])) + MASK + whole[len(before) :]
+
+def _masked_line(tokenizer: Tokenizer, tokens: list[int], position: int) -> str:
+    """Return the text around a token, within its line, with the mask in the token's place."""
+
+    def up_to_line_end(nearby: list[int]) -> list[int]:
+        return list(itertools.takewhile(lambda token: token != tokenizer.ids.eos, nearby))
+
+    start = max(0, position - _SHOWN_TOKENS_EACH_SIDE)
+    backwards = tokens[start : position + 1][::-1]
+    head = up_to_line_end(backwards)[::-1]  # It ends with the token itself.
+    tail = up_to_line_end(tokens[position + 1 : position + _SHOWN_TOKENS_EACH_SIDE])
+
+    # The tail is decoded with the head, since it would lose its first space by itself.
+    head_text = tokenizer.decode(head)
+    tail_text = tokenizer.decode(head + tail)[len(head_text) :]
+    return head_text.removesuffix(tokenizer.spelling(tokens[position])) + MASK + tail_text
 
 
-def _is_prose(tokenizer: Tokenizer, tokens: list[int], place: int) -> bool:
-    """A piece of two letters or more, away from placeholders and markup, which are the same in every language."""
-    letters = tokenizer.spelling(tokens[place])
-    return len(letters) > 1 and letters.isalpha() and not set("%_/") & set(_masked_line(tokenizer, tokens, place))
+def _is_prose(tokenizer: Tokenizer, tokens: list[int], position: int) -> bool:
+    """Tell whether a token has two letters or more, and is far from markup, which is the same in every language."""
+    letters = tokenizer.spelling(tokens[position])
+    if len(letters) < 2 or not letters.isalpha():
+        return False
+    return set("%_/").isdisjoint(_masked_line(tokenizer, tokens, position))
 
 
-def _guess(model: Pretrained, tokens: list[int], place: int, code: str) -> list[Candidate]:
-    """From a whole row around the place, as in training."""
-    ids, reach = model.tokenizer.ids, (model.model.config.max_len - 2) // 2
-    before, after = tokens[max(0, place - reach) : place], tokens[place + 1 : place + 1 + reach]
-    return model.fill_tokens([ids.bos, *before, ids.mask, *after], 3, code)[0]
+def _guess(model: Pretrained, tokens: list[int], position: int, code: str) -> list[Candidate]:
+    """Mask a token and let the model fill it, with a whole row of text around it as in training."""
+    ids = model.tokenizer.ids
+    reach = (model.model.config.max_len - 2) // 2
+    before = tokens[max(0, position - reach) : position]
+    after = tokens[position + 1 : position + 1 + reach]
+    return model.fill_tokens([ids.bos, *before, ids.mask, *after], _SHOWN_GUESSES, code)[0]

@@ -11,14 +11,21 @@ def bypass_proxy_on_loopback() -> dict[str, str]:
 
     Return the variables that were set, for processes that others start.
     """
-    if not any(os.environ.get(name) or os.environ.get(name.upper()) for name in _PROXIES):
+    has_proxy = any(os.environ.get(name) or os.environ.get(name.upper()) for name in _PROXIES)
+    if not has_proxy:
         return {}
-    variables = {}
-    for name, twin in [("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")]:  # Clients differ in which they prefer.
-        listed = os.environ.get(name) or os.environ.get(twin, "")
-        hosts = [host.strip() for host in listed.split(",") if host.strip()]
-        if hosts != ["*"]:  # That means every host, and only when it stands alone.
-            hosts += [host for host in _LOOPBACK if host not in hosts]
-        variables[name] = ",".join(hosts)
+    lower_case = os.environ.get("no_proxy", "")
+    upper_case = os.environ.get("NO_PROXY", "")
+    variables = {  # Clients differ in which they prefer.
+        "no_proxy": _with_loopback(lower_case or upper_case),
+        "NO_PROXY": _with_loopback(upper_case or lower_case),
+    }
     os.environ.update(variables)
     return variables
+
+
+def _with_loopback(no_proxy: str) -> str:
+    hosts = [host.strip() for host in no_proxy.split(",") if host.strip()]
+    if hosts != ["*"]:  # That means every host, and only when it stands alone.
+        hosts += [host for host in _LOOPBACK if host not in hosts]
+    return ",".join(hosts)

@@ -30,16 +30,18 @@ def is_uri(location: str) -> bool:
 
 
 def absolute(location: str, base: Path) -> str:
-    """A URI as it is; a local path, or a file:// URI, as an absolute path."""
+    """Make a local path or a file:// URI into an absolute path, counted from `base`. Other URIs stay as they are."""
     if location.startswith("file://"):
         from pyarrow import fs
 
         return fs.FileSystem.from_uri(location)[1]
-    return location if is_uri(location) else os.path.normpath(base / Path(location).expanduser())
+    if is_uri(location):
+        return location
+    return os.path.normpath(base / Path(location).expanduser())
 
 
 def url_escaped(path: str) -> str:
-    """SQLAlchemy and MLflow read even a plain path as a URL, in which these three characters have a meaning."""
+    """Escape the characters that have a meaning in a URL. SQLAlchemy and MLflow read even a plain path as one."""
     return path.replace("%", "%25").replace("?", "%3F").replace("#", "%23")
 
 
@@ -81,7 +83,9 @@ def _without_secret_options(text: str) -> str:
     start, *pieces = _OPTION_NAME.split(text)
     kept = [start]
     for name, rest in zip(pieces[::2], pieces[1::2], strict=True):
-        kept += [name, _OPTION_VALUE.sub("", rest, count=1) if _SECRET_NAME.search(name) else rest]
+        if _SECRET_NAME.search(name):
+            rest = _OPTION_VALUE.sub("", rest, count=1)
+        kept += [name, rest]
     return "".join(kept)
 
 

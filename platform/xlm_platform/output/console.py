@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import IO, Any, cast
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TextColumn
 
 from xlm_platform.network.uris import without_secrets
 
@@ -43,8 +43,9 @@ console = Console(file=cast(IO[str], _stream), markup=False, highlight=False, em
 
 @contextmanager
 def keeping_the_terminal() -> Iterator[None]:
-    """Go on writing to today's standard error while `sys.stderr` is redirected."""
-    before, _stream.pinned = _stream.pinned, sys.stderr
+    """Go on writing to the present standard error while `sys.stderr` is redirected."""
+    before = _stream.pinned
+    _stream.pinned = sys.stderr
     try:
         yield
     finally:
@@ -62,12 +63,13 @@ def some_of(names: Sequence[str], most: int = 10) -> str:
 
 
 def progress_bar(counted: bool = True) -> Progress:
-    """A live bar on a terminal, and nothing elsewhere. Its tasks take a `detail` field."""
+    """Make a bar that is live on a terminal, and shows nothing elsewhere. Its tasks take a `detail` field."""
+    columns: list[ProgressColumn] = [TextColumn("{task.description}", markup=False), BarColumn(bar_width=20)]
+    if counted:
+        columns.append(MofNCompleteColumn())
+    columns.append(TextColumn("{task.fields[detail]}", markup=False))
     return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
-        *([MofNCompleteColumn()] if counted else []),
-        TextColumn("{task.fields[detail]}", markup=False),
+        *columns,
         console=console,
         disable=not console.is_terminal,
         transient=True,

@@ -12,7 +12,8 @@ def as_csv(rows: Iterable[Iterable[str | float | None]]) -> str:
 
 
 def _cell(value: str | float | None) -> str | float | None:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")):
-        return f"'{value}"
-    return value
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if not isinstance(value, str):
+        return value
+    starts_like_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    return f"'{value}" if starts_like_formula else value
