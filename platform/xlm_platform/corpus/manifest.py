@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +20,9 @@ BUCKETS = sorted({math.ceil(2 ** (step / 7)) for step in range(14, 15 * 7 + 1)})
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A stored vocabulary: where its files are, and what is known without reading them."""
+
+    RECORD_FOLDER: ClassVar[str] = "Vocabulary"
     folder: str
     digest: str
     size: int
@@ -28,7 +32,9 @@ class Vocabulary:
 
     @property
     def ids(self) -> SpecialIds:
-        return SpecialIds.xlm(self.size) if self.kind == "bpe" else SpecialIds.xlm_r(self.size, self.mask)
+        if self.kind == "bpe":
+            return SpecialIds.xlm(self.size)
+        return SpecialIds.xlm_r(self.size, self.mask)
 
     @property
     def dtype(self) -> np.dtype:
@@ -46,7 +52,7 @@ class Vocabulary:
         return files
 
     def tokenizer(self, cache: Cache) -> Tokenizer:
-        """A process keeps the last one, which takes a second to build and has learned words by heart."""
+        """Load the tokenizer. A process keeps the last one, which takes a second to build and caches its words."""
         return _tokenizer(tuple(self.read(cache).items()))
 
 
@@ -61,7 +67,7 @@ def _tokenizer(files: tuple[tuple[str, bytes], ...]) -> Tokenizer:
 
 @dataclass(frozen=True)
 class Tally:
-    """The source's own documents and lines, or pairs, that were kept: training and validation together."""
+    """How much of a language or pair was kept, in training and validation together. A pair counts as a line."""
 
     documents: int = 0
     lines: int = 0
@@ -77,6 +83,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class Language:
+    """The prepared text of one language. A shard holds its lines end to end, each closed by </s>."""
+
     tally: Tally
     train_lines: int
     shards: list[str]
@@ -92,7 +100,10 @@ class Language:
 
 @dataclass(frozen=True)
 class Pair:
-    """A shard holds one bucket after another. A row is `a </s> b </s>`, padded to two less than its bucket."""
+    """The prepared bitext of two languages.
+
+    A shard holds one bucket after another. A row is `a </s> b </s>`, padded to two less than its bucket.
+    """
 
     languages: tuple[str, str]  # Of a and b.
     tally: Tally
@@ -103,6 +114,7 @@ class Pair:
 
     @functools.cached_property
     def rows(self) -> dict[int, int]:
+        """The number of pairs in each bucket, over all shards."""
         buckets = sorted({bucket for rows in self.shard_rows for bucket in rows})
         return {bucket: sum(rows.get(bucket, 0) for rows in self.shard_rows) for bucket in buckets}
 
@@ -119,6 +131,9 @@ def padded_tokens(rows: Mapping[int, int]) -> int:
 
 @dataclass(frozen=True)
 class Corpus:
+    """All that was prepared for a job: a vocabulary, and the tokens of each language and pair."""
+
+    RECORD_FOLDER: ClassVar[str] = "Corpus"
     digest: str  # Of the tokens, wherever they are stored and whichever files they came from.
     vocabulary: Vocabulary
     languages: dict[str, Language]
@@ -134,14 +149,16 @@ class Corpus:
 
     @property
     def counts_paths(self) -> list[str]:
-        """Those of each language, and of each side of each pair."""
+        """The files with the token counts of each language, and of each side of each pair."""
         of_languages = [language.counts_path for language in self.languages.values()]
-        return of_languages + [path for pair in self.pairs.values() for path in pair.counts_paths]
+        of_pairs = [path for pair in self.pairs.values() for path in pair.counts_paths]
+        return of_languages + of_pairs
 
     @property
     def codes(self) -> list[str]:
-        """With those that only the bitext has."""
-        return sorted({*self.languages, *(code for pair in self.pairs.values() for code in pair.languages)})
+        """The codes of all languages, including those that only the bitext has."""
+        in_pairs = {code for pair in self.pairs.values() for code in pair.languages}
+        return sorted(in_pairs.union(self.languages))
 
 
 def corpus_with_digest(cache: Cache, digest: str) -> Corpus | None:
@@ -159,7 +176,8 @@ def read_tokens(cache: Cache, path: str, vocabulary: Vocabulary) -> np.ndarray:
     if len(content) % vocabulary.dtype.itemsize:
         raise cache.damage(path)
     tokens = np.frombuffer(content, vocabulary.dtype)
-    if not plausible_tokens(tokens, vocabulary) or (tokens[-1:] != vocabulary.ids.eos).any():
+    ends_within_line = len(tokens) > 0 and tokens[-1] != vocabulary.ids.eos
+    if ends_within_line or not plausible_tokens(tokens, vocabulary):
         raise cache.damage(path)
     return tokens.astype(np.int64)
 
@@ -177,6 +195,7 @@ def write_tokens(cache: Cache, tokens: np.ndarray, vocabulary: Vocabulary) -> st
 
 
 def write_counts(cache: Cache, counts: np.ndarray) -> str:
+    """Store how often each id occurs: first all the ids that do, and then their counts."""
     ids = np.flatnonzero(counts)
     return cache.write("counts", ".bin", np.stack([ids, counts[ids]]).astype("<i8").tobytes())
 
@@ -191,11 +210,12 @@ def read_counts(cache: Cache, vocab_size: int, *paths: str) -> np.ndarray:
 
 
 def _read_sparse_counts(cache: Cache, path: str, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Format 1 has no checksum for them, so the ids must at least rise within the vocabulary, each with a count."""
+    """Read the ids that occur, and their counts. Format 1 has no checksum, so they must at least be plausible."""
     content = cache.read(path)
-    if len(content) % 16:
+    if len(content) % 16:  # An id and its count take eight bytes each.
         raise cache.damage(path)
     ids, counts = np.frombuffer(content, "<i8").reshape(2, -1)
-    if (np.diff(ids, prepend=0, append=vocab_size) <= 0).any() or (counts <= 0).any():
+    ids_rise_within_vocabulary = (np.diff(ids, prepend=0, append=vocab_size) > 0).all()
+    if not ids_rise_within_vocabulary or (counts <= 0).any():
         raise cache.damage(path)
     return ids, counts

@@ -1,6 +1,6 @@
 """Which files a corpus was made from, and whether they still hold that text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ _QUICK_TO_READ_BYTES = 1 << 26
 
 @dataclass(frozen=True)
 class SourceFile:
+    """A raw file that a corpus was made from."""
+
     name: str
     size: int
     stamp: str  # While this stays, the file need not be read again.
@@ -35,7 +37,10 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class SourcedCorpus:
-    """A run stores this in its own folder, and then needs neither the raw text nor the cache's records."""
+    """A corpus with the files that it was made from.
+
+    A run stores this in its own folder, and then needs neither the raw text nor the cache's records.
+    """
 
     corpus: Corpus
     sources: list[SourceFile]  # Format 1 did not record them.
@@ -50,51 +55,85 @@ def source_file(role: str, file: RawFile, fingerprint: str) -> SourceFile:
     return SourceFile(file.location.name, file.size, _stamp(role, file), content)
 
 
-def compare_text(stored: SourcedCorpus, found: Found, data: Data, cache: Cache, run: Map) -> list[SourceFile]:
+def compare_text(stored: SourcedCorpus, found: Found, data: Data, cache: Cache, parallel_map: Map) -> list[SourceFile]:
     """Raise OtherText unless the files that are found are those of the corpus. Some may have been moved or deleted.
 
     Return the corpus's sources, with the names and stamps that they have now.
     """
     if not stored.sources:
-        return list(_compare_with_text_shards(stored.corpus, found, data, cache, run))
+        return list(_compare_with_text_shards(stored.corpus, found, data, cache, parallel_map))
     by_stamp = {source.stamp: source for source in stored.sources}
-    by_name = {source.name: source for source in stored.sources}
-    contents = {source.content for source in stored.sources}
     present = []
     for role, files in found.by_role.items():
-        present += [by_stamp[_stamp(role, file)] for file in files if _stamp(role, file) in by_stamp]
-        touched = [file for file in files if _stamp(role, file) not in by_stamp]
-        for file in touched:
-            before = by_name.get(file.location.name)
-            if before and before.size != file.size > _QUICK_TO_READ_BYTES:
-                raise OtherText(f"{file.location} has changed")
-        fingerprints = fingerprint_files(touched, cache, run)
-        for file in touched:
-            present.append(source_file(role, file, fingerprints[file.location.name]))
-            if present[-1].content not in contents:
-                raise OtherText(f"{file.location} {'has changed' if file.location.name in by_name else 'is new'}")
+        touched = []
+        for file in files:
+            if untouched := by_stamp.get(_stamp(role, file)):
+                present.append(untouched)
+            else:
+                touched.append(file)
+        present += _compare_touched_files(stored.sources, role, touched, cache, parallel_map)
+    return present + _deleted_sources(stored.sources, present)
 
+
+def _compare_touched_files(
+    stored: Sequence[SourceFile], role: str, files: Sequence[RawFile], cache: Cache, parallel_map: Map
+) -> list[SourceFile]:
+    """Read files whose stamps are not known, and raise OtherText unless each holds the text of a stored source."""
+    size_by_name = {source.name: source.size for source in stored}
+    for file in files:
+        has_another_size = size_by_name.get(file.location.name, file.size) != file.size
+        if has_another_size and file.size > _QUICK_TO_READ_BYTES:  # It is not worth a long read to make sure.
+            raise OtherText(f"{file.location} has changed")
+
+    stored_contents = {source.content for source in stored}
+    fingerprints = fingerprint_files(files, cache, parallel_map)
+    sources = []
+    for file in files:
+        source = source_file(role, file, fingerprints[file.location.name])
+        if source.content not in stored_contents:
+            difference = "has changed" if source.name in size_by_name else "is new"
+            raise OtherText(f"{file.location} {difference}")
+        sources.append(source)
+    return sources
+
+
+def _deleted_sources(stored: Sequence[SourceFile], present: Sequence[SourceFile]) -> list[SourceFile]:
+    """Return the stored sources that were not found. Raise OtherText if one is still there, so the job has left it."""
     present_contents = {source.content for source in present}
-    absent = [source for source in stored.sources if source.content not in present_contents]
+    absent = [source for source in stored if source.content not in present_contents]
     for source in absent:
         if source.is_there():
             raise OtherText(f"{source.name} is no longer among the job's files")
-    return present + absent
+    return absent
 
 
-def _compare_with_text_shards(corpus: Corpus, found: Found, data: Data, cache: Cache, run: Map) -> Iterator[SourceFile]:
-    """For a corpus of format 1. The same text is stored once, so its files are ingested into its own shards."""
-    if data.languages and (dropped := set(corpus.codes) - set(data.languages)):
-        raise OtherText(f"data.languages no longer has {min(dropped)}")
-    known = set(corpus.text_paths)
+def _compare_with_text_shards(
+    corpus: Corpus, found: Found, data: Data, cache: Cache, parallel_map: Map
+) -> Iterator[SourceFile]:
+    """Compare the files with a corpus of format 1, which did not record its sources.
+
+    The same text is stored once. So if a file is unchanged, ingesting it gives shards that the corpus has.
+    """
+    if data.languages:
+        dropped = set(corpus.codes) - set(data.languages)
+        if dropped:
+            raise OtherText(f"data.languages no longer has {min(dropped)}")
+    chosen = corpus.codes if data.max_languages else data.languages  # With neither setting, all are chosen.
+    known_paths = set(corpus.text_paths)
     for role, files in found.by_role.items():
-        for file, (_, ingested) in zip(files, ingest_all(files, cache, run), strict=True):
-            for code, text in ingested.texts.items():
-                codes = set(file.languages or [data.alias(code) if code else file.guess])
-                chosen = corpus.codes if data.max_languages else data.languages or codes
-                if codes <= set(chosen) and any(shard.path not in known for shard in text.shards):
+        for file, (_, ingested) in zip(files, ingest_all(files, cache, parallel_map), strict=True):
+            for named_code, text in ingested.texts.items():
+                is_chosen = not chosen or _languages_of(file, named_code, data) <= set(chosen)
+                if is_chosen and not known_paths.issuperset(shard.path for shard in text.shards):
                     raise OtherText(f"{file.location} is new or has changed")
             yield source_file(role, file, ingested.fingerprint)
+
+
+def _languages_of(file: RawFile, named_code: str, data: Data) -> set[str | None]:
+    """Return the languages of those records of a file that name `named_code`, which is empty if they name none."""
+    if file.languages:
+        return set(file.languages)
+    return {data.alias(named_code) if named_code else file.guess}
 
 
 def _stamp(role: str, file: RawFile) -> str:

@@ -15,12 +15,16 @@ def normalised(weights: Mapping[str, float]) -> dict[str, float]:
 
 
 def capped(shares: Mapping[str, float], caps: Mapping[str, float]) -> dict[str, float]:
-    """No share above its cap, and what is over spread on the others in proportion. From equal shares, this is UniMax.
+    """Hold each share to its cap, and spread the excess on the others in proportion. From equal shares, this is UniMax.
 
     The result sums to less than 1 if the caps do.
     """
-    result, left, weight = {}, 1.0, sum(shares.values())
-    for name in sorted(shares, key=lambda name: caps[name] / shares[name]):
-        result[name] = min(caps[name], left * shares[name] / weight)
-        left, weight = left - result[name], weight - shares[name]
+    result = {}
+    budget_left = 1.0
+    shares_left = sum(shares.values())
+    tightest_first = sorted(shares, key=lambda name: caps[name] / shares[name])
+    for name in tightest_first:
+        result[name] = min(caps[name], budget_left * shares[name] / shares_left)
+        budget_left -= result[name]
+        shares_left -= shares[name]
     return {name: result[name] for name in shares}

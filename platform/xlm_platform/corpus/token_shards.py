@@ -12,7 +12,9 @@ A shard of format 1 is the bare array. There, only ids that no text can give sho
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 from itertools import groupby, islice, pairwise, starmap
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +30,8 @@ _WORD = np.dtype("<u8")
 _PREFIX = "tokens/blocks-"
 _SALT_STEP = np.uint64(0x9E3779B97F4A7C15)  # It is odd, so no two blocks of a shard have one salt.
 
+Size = TypeVar("Size", int, np.ndarray)
+
 
 def write_token_shard(cache: Cache, tokens: np.ndarray, vocabulary: Vocabulary) -> str:
     content = tokens.astype(vocabulary.dtype).tobytes()
@@ -42,49 +46,75 @@ def write_token_shard(cache: Cache, tokens: np.ndarray, vocabulary: Vocabulary) 
 def stored_bytes(path: str, tokens: int, vocabulary: Vocabulary) -> int:
     """Return the size of the file of a shard that holds so many tokens."""
     size = tokens * vocabulary.dtype.itemsize
-    return -(-size // _TOKEN_BYTES) * BLOCK_BYTES if _has_checksums(path) else size
+    return _blocks_for(size) * BLOCK_BYTES if _has_checksums(path) else size
 
 
 def read_token_shard(cache: Cache, path: str, tokens: int, vocabulary: Vocabulary) -> np.ndarray:
     """Read and verify the whole of a shard that holds so many tokens."""
-    return read_token_ranges(cache, [(path, 0, tokens)], vocabulary) if tokens else np.empty(0, vocabulary.dtype)
+    if not tokens:
+        return np.empty(0, vocabulary.dtype)
+    return read_token_ranges(cache, [(path, 0, tokens)], vocabulary)
 
 
 def read_token_ranges(cache: Cache, ranges: Sequence[Range], vocabulary: Vocabulary) -> np.ndarray:
     """Read and verify ranges that are counted in tokens, and return their tokens end to end."""
-    kinds = {_has_checksums(path) for path in {path for path, _, _ in ranges}}
-    if len(kinds) > 1:  # A corpus of format 1 of which some shards were made again.
-        by_shard = (list(in_shard) for _, in_shard in groupby(ranges, lambda one: one[0]))
-        return np.concatenate([read_token_ranges(cache, in_shard, vocabulary) for in_shard in by_shard])
-    read = _read_blocks if True in kinds else _read_bare
-    return read(cache, ranges, vocabulary)
+    paths = {path for path, _, _ in ranges}
+    bare_paths = [path for path in paths if not _has_checksums(path)]
+    if len(bare_paths) == len(paths):
+        return _read_bare(cache, ranges, vocabulary)
+    if not bare_paths:
+        return _read_blocks(cache, ranges, vocabulary)
+    # This is a corpus of format 1 of which some shards were made again.
+    by_shard = (list(in_shard) for _, in_shard in groupby(ranges, itemgetter(0)))
+    return np.concatenate([read_token_ranges(cache, in_shard, vocabulary) for in_shard in by_shard])
 
 
 def _read_blocks(cache: Cache, ranges: Sequence[Range], vocabulary: Vocabulary) -> np.ndarray:
+    """Read the whole blocks that the ranges touch, verify them, and cut the ranges out.
+
+    Training asks for thousands of short ranges at once, so no step here loops over them in Python.
+    """
     paths, token_starts, token_counts = zip(*ranges, strict=True)
+    # Each of these arrays has an entry for each range.
     starts = np.array(token_starts) * vocabulary.dtype.itemsize  # In the bytes of tokens, without checksums.
     sizes = np.array(token_counts) * vocabulary.dtype.itemsize
-    first_blocks, skipped = np.divmod(starts, _TOKEN_BYTES)
-    block_counts = -(-(skipped + sizes) // _TOKEN_BYTES)
-    stored = zip(paths, (first_blocks * BLOCK_BYTES).tolist(), (block_counts * BLOCK_BYTES).tolist(), strict=True)
-    contents = cache.read_ranges(list(stored))
-    salts = np.fromiter(map(_salt, paths), _WORD, len(paths)) + first_blocks.astype(_WORD) * _SALT_STEP
+    first_blocks, starts_in_block = np.divmod(starts, _TOKEN_BYTES)
+    block_counts = _blocks_for(starts_in_block + sizes)
+    first_salts = np.fromiter(map(_salt, paths), _WORD, len(paths)) + first_blocks.astype(_WORD) * _SALT_STEP
+
+    file_starts = (first_blocks * BLOCK_BYTES).tolist()
+    file_sizes = (block_counts * BLOCK_BYTES).tolist()
+    contents = cache.read_ranges(list(zip(paths, file_starts, file_sizes, strict=True)))
 
     tokens = np.empty(sum(token_counts), vocabulary.dtype)
     output = pa.FixedSizeBufferWriter(pa.py_buffer(tokens))
     for batch in _in_batches(block_counts):
         counts = block_counts[batch]
-        blocks = np.frombuffer(b"".join(islice(contents, len(counts))), _WORD).reshape(counts.sum(), -1)
-        firsts = counts.cumsum() - counts  # Each range's first row in `blocks`.
-        salts_of_row_zero = (salts[batch] - firsts.astype(_WORD) * _SALT_STEP).repeat(counts)
+        content = b"".join(islice(contents, len(counts)))
+        blocks = np.frombuffer(content, _WORD).reshape(counts.sum(), -1)  # [blocks, 64]
         words = np.ascontiguousarray(blocks[:, :-1])
-        wrong = _checksums(words, salts_of_row_zero) != blocks[:, -1]
-        if wrong.any():
-            raise cache.damage(*np.repeat(paths[batch], counts)[wrong].tolist())
-        begins = firsts * _TOKEN_BYTES + skipped[batch]
-        wanted = map(slice, begins.tolist(), (begins + sizes[batch]).tolist())
-        output.write(b"".join(map(words.data.cast("B").__getitem__, wanted)))
+        first_rows = counts.cumsum() - counts  # Where each range begins in `blocks`.
+
+        # `_checksums` adds a step for each row, so a range's salt is counted back to row 0.
+        salts = (first_salts[batch] - first_rows.astype(_WORD) * _SALT_STEP).repeat(counts)
+        is_damaged = _checksums(words, salts) != blocks[:, -1]
+        if is_damaged.any():
+            path_of_block = np.repeat(paths[batch], counts)
+            raise cache.damage(*path_of_block[is_damaged].tolist())
+
+        starts_in_words = first_rows * _TOKEN_BYTES + starts_in_block[batch]
+        output.write(_join_slices(words.data.cast("B"), starts_in_words, sizes[batch]))
     return tokens
+
+
+def _join_slices(content: memoryview, starts: np.ndarray, sizes: np.ndarray) -> bytes:
+    slices = map(slice, starts.tolist(), (starts + sizes).tolist())
+    return b"".join(map(content.__getitem__, slices))
+
+
+def _blocks_for(token_bytes: Size) -> Size:
+    """Count the blocks that so many bytes of tokens need."""
+    return (token_bytes + _TOKEN_BYTES - 1) // _TOKEN_BYTES
 
 
 def _in_batches(block_counts: np.ndarray) -> Iterator[slice]:
@@ -95,6 +125,7 @@ def _in_batches(block_counts: np.ndarray) -> Iterator[slice]:
 
 
 def _read_bare(cache: Cache, ranges: Sequence[Range], vocabulary: Vocabulary) -> np.ndarray:
+    """Read from shards of format 1, which have no checksums."""
     width = vocabulary.dtype.itemsize
     contents = cache.read_ranges([(path, start * width, size * width) for path, start, size in ranges])
     tokens = np.frombuffer(b"".join(contents), vocabulary.dtype)

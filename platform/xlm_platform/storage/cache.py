@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import pyarrow as pa
 import xxhash
@@ -26,13 +26,26 @@ _REQUESTS_AT_ONCE = 32
 _BULK_PATH = re.compile(r"(?<![\w/])(?:text|tokens|counts|vocabularies)/(?:[a-z0-9]+-)?[0-9a-f]{32}[.\w]*")
 _CHECKSUM_IN_NAME = re.compile(r"/xxh3-([0-9a-f]{32})\.")  # Format 1 has random names, and so no checksums.
 
-Item = TypeVar("Item")
-Record = TypeVar("Record")
+
+class CachedRecord(Protocol):
+    """A dataclass that the cache stores. Its folder's name is stored too, so it must outlast any renaming."""
+
+    RECORD_FOLDER: ClassVar[str]
+
+
+Result = TypeVar("Result")
+Record = TypeVar("Record", bound=CachedRecord)
 Range = tuple[str, int, int]  # A file, a start and a size.
 
 
 def key_of(*inputs: Any) -> str:
+    """Hash JSON values into a key. A change in what a caller passes here orphans what is stored under its keys."""
     return xxhash.xxh3_128_hexdigest(json.dumps(inputs, sort_keys=True).encode())
+
+
+def record_folder(kind: type[CachedRecord]) -> str:
+    """Return the folder that holds the records of a kind, counted from the cache's root."""
+    return f"{RECORDS}/{kind.RECORD_FOLDER}"
 
 
 def bulk_paths(record: object) -> set[str]:
@@ -53,15 +66,18 @@ class DamagedData(Damaged):
         return f"In {self.root}, {min(self.paths)}{others} damaged or missing."
 
 
-def damaged_among(items: Iterable[Item], read: Callable[[Item], object]) -> set[str]:
-    """Read each item, and return the bulk files that turned out to be damaged."""
-    damaged: set[str] = set()
-    for item in items:
-        try:
-            read(item)
-        except DamagedData as damage:
-            damaged |= damage.paths
-    return damaged
+def damage_from(read: Callable[[], object]) -> set[str]:
+    """Call a function that reads bulk files, and return those that turned out to be damaged."""
+    try:
+        read()
+    except DamagedData as damage:
+        return set(damage.paths)
+    return set()
+
+
+def is_intact(read: Callable[[], object]) -> bool:
+    """Tell whether a function that reads bulk files meets no damage."""
+    return not damage_from(read)
 
 
 @dataclass(frozen=True)
@@ -78,21 +94,25 @@ class Cache:
         return replace(self, damaged=self.damaged.union(damaged))
 
     def get(self, kind: type[Record], key: str) -> Record | None:
+        """Read a record. Return None if it is absent or damaged, or if it points to a file that is known to be."""
         try:
-            record = (self._folder(kind) / f"{key}.json").read_record(kind)
+            record = self._record_file(kind, key).read_record(kind)
         except Damaged:
             return None  # It can be made again.
-        return None if self.damaged and self.damaged & bulk_paths(record) else record
+        if self.damaged and self.damaged & bulk_paths(record):
+            return None
+        return record
 
     def all(self, kind: type[Record]) -> dict[str, Record]:
         """Read every record of a kind, by its key."""
-        names = [file.base_name for file in self._folder(kind).children()]
+        folder = self.root / record_folder(kind)
+        names = [file.base_name for file in folder.children()]
         keys = [name.removesuffix(".json") for name in names if name.endswith(".json")]
         records = self.at_once(lambda key: self.get(kind, key), keys)
         return {key: record for key, record in zip(keys, records, strict=True) if record}
 
     def put(self, key: str, record: Record) -> Record:
-        (self._folder(type(record)) / f"{key}.json").write_record(record)
+        self._record_file(type(record), key).write_record(record)
         return record
 
     def write(self, folder: str, suffix: str, content: bytes | pa.Buffer) -> str:
@@ -113,27 +133,31 @@ class Cache:
     def read_ranges(self, ranges: Sequence[Range]) -> Iterator[bytes]:
         """Read ranges of bytes as they are stored. A file that ends before one of its ranges does is damaged."""
         if not self.root.is_local:
-            yield from self.at_once(lambda one: b"".join(self._read_in_file(one[0], [one])), ranges)
+            yield from self.at_once(self._read_range, ranges)
             return
         for path, in_file in groupby(ranges, itemgetter(0)):
             yield from self._read_in_file(path, in_file)
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """List the bytes of every file below a folder, by its path from the root."""
-        listed = self.root.filesystem.get_file_info(
-            fs.FileSelector(f"{self.root.path}/{folder}".rstrip("/"), recursive=True, allow_not_found=True)
-        )
+        top = f"{self.root.path}/{folder}".rstrip("/")
+        listed = self.root.filesystem.get_file_info(fs.FileSelector(top, recursive=True, allow_not_found=True))
         return {info.path.removeprefix(f"{self.root.path}/"): info.size for info in listed if info.is_file}
 
-    def at_once(self, request: Callable[[Any], Record], items: Sequence[Any]) -> list[Record]:
-        """On object storage the requests overlap, since each one mostly waits."""
+    def at_once(self, request: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
+        """Make a request for each item. On object storage the requests overlap, since each one mostly waits."""
         if self.root.is_local:
             return list(map(request, items))
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(pool.map(request, items))
 
     def damage(self, *paths: str) -> DamagedData:
+        """Make the error that reports these bulk files as damaged."""
         return DamagedData(self.root.name, paths)
+
+    def _read_range(self, byte_range: Range) -> bytes:
+        path, _, _ = byte_range
+        return b"".join(self._read_in_file(path, [byte_range]))
 
     def _read_in_file(self, path: str, ranges: Iterable[Range]) -> Iterator[bytes]:
         with self._open(path) as file:
@@ -149,5 +173,5 @@ class Cache:
         except FileNotFoundError:
             raise self.damage(path) from None
 
-    def _folder(self, kind: type) -> Location:
-        return self.root / RECORDS / kind.__name__
+    def _record_file(self, kind: type[CachedRecord], key: str) -> Location:
+        return self.root / record_folder(kind) / f"{key}.json"

@@ -19,7 +19,7 @@ class Lock(Enum):
 
 @contextmanager
 def holding(path: Path) -> Iterator[Lock]:
-    """Give the state in which the lock was found. If that is FREE, it is ours until the block ends."""
+    """Try to lock a file, and give the state in which it was found. If FREE, it is ours until the block ends."""
     with path.open("a+b") as file:
         found = _try_lock(file, fcntl.LOCK_EX)
         while found is Lock.TAKEN and state_of(path) is Lock.FREE:  # Someone was only asking about it.
@@ -33,7 +33,10 @@ def holding(path: Path) -> Iterator[Lock]:
 
 
 def state_of(path: Path) -> Lock:
-    """Ask by taking a shared lock for a moment. Only a holder stands in the way of that, and no one else who asks."""
+    """Find out whether a file is locked, by taking a shared lock for a moment.
+
+    Only a holder stands in the way of a shared lock. Others who are asking do not.
+    """
     try:
         with path.open("rb") as file:
             return _try_lock(file, fcntl.LOCK_SH)

@@ -23,13 +23,15 @@ from xlm_platform.storage.location import Damaged, Location, StorageFault
 
 BEAT_SECONDS = 5.0
 _MISSED_BEATS = 4
-_LOOKS_A_BEAT = 5
-_FILE = "lease.json"
-_LOCK = ".lock"
+_POLLS_PER_BEAT = 5
+_LEASE_FILE = "lease.json"
+_LOCK_FILE = ".lock"
 
 
 @dataclass(frozen=True)
 class Beat:
+    """The owner's heartbeat, as it stands in the lease's file."""
+
     owner: str
     number: int
     host: str | None = None  # Without one, the lock alone tells whether the owner lives.
@@ -41,14 +43,16 @@ class Lease:
     owner: str
 
     def is_ours(self) -> bool:
-        return (beat := _read(self.folder)) is not None and beat.owner == self.owner
+        beat = _read_beat(self.folder)
+        return beat is not None and beat.owner == self.owner
 
     def check(self) -> None:
+        """Raise UserError if another command has taken over the folder."""
         if not self.is_ours():
             raise UserError(f"Another command has taken over {self.folder}, so this one stops.")
 
     def beat(self, number: int) -> None:
-        (self.folder / _FILE).write_record(Beat(self.owner, number, socket.gethostname()))
+        (self.folder / _LEASE_FILE).write_record(Beat(self.owner, number, socket.gethostname()))
 
 
 @contextmanager
@@ -58,66 +62,72 @@ def exclusively(folder: Location) -> Iterator[Lease]:
         lock = Lock.UNSUPPORTED
         if folder.is_local:
             folder.make_folder()
-            lock = stack.enter_context(disk_lock.holding(Path(folder.path, _LOCK)))
+            lock = stack.enter_context(disk_lock.holding(Path(folder.path, _LOCK_FILE)))
         if _owner_lives(folder, lock):
             raise UserError(f"Another command is at work in {folder}. Wait, or use name=OTHER.")
         lease = Lease(folder, uuid.uuid4().hex)
         lease.beat(0)
-        stack.callback(_give_up, lease)
+        stack.callback(_release, lease)
         stack.enter_context(_beating(lease))
         yield lease
 
 
 def is_held(folder: Location) -> bool:
     """Tell whether a living command owns the folder."""
-    lock = disk_lock.state_of(Path(folder.path, _LOCK)) if folder.is_local else Lock.UNSUPPORTED
+    lock = disk_lock.state_of(Path(folder.path, _LOCK_FILE)) if folder.is_local else Lock.UNSUPPORTED
     return _owner_lives(folder, lock)
 
 
 def _owner_lives(folder: Location, lock: Lock) -> bool:
     if lock is Lock.TAKEN:
         return True
-    beat = _read(folder)
+    beat = _read_beat(folder)
     if beat is None:
         return False
-    if lock is Lock.FREE and beat.host in (None, socket.gethostname()):
+    owner_was_on_this_host = beat.host in (None, socket.gethostname())
+    if lock is Lock.FREE and owner_was_on_this_host:
         return False
     return _beats_again(folder, beat)
 
 
 def _beats_again(folder: Location, first: Beat) -> bool:
-    """Watch the file. The owner's clock may differ from ours, so only a change says that it lives."""
+    """Wait to see whether the heartbeat goes on. The owner's clock may differ from ours, so only a change tells."""
     note(f"Watching for up to {BEAT_SECONDS * _MISSED_BEATS:.0f} s whether another command is at work in {folder}")
-    for _ in range(_LOOKS_A_BEAT * _MISSED_BEATS):
-        time.sleep(BEAT_SECONDS / _LOOKS_A_BEAT)
-        if (now := _read(folder)) != first:
-            return now is not None
+    for _ in range(_POLLS_PER_BEAT * _MISSED_BEATS):
+        time.sleep(BEAT_SECONDS / _POLLS_PER_BEAT)
+        latest = _read_beat(folder)
+        if latest != first:
+            return latest is not None
     return False
 
 
-def _read(folder: Location) -> Beat | None:
+def _read_beat(folder: Location) -> Beat | None:
     with suppress(Damaged):
-        return (folder / _FILE).read_record(Beat)
+        return (folder / _LEASE_FILE).read_record(Beat)
     return None
 
 
-def _give_up(lease: Lease) -> None:
+def _release(lease: Lease) -> None:
     with suppress(OSError):
         if lease.is_ours():
-            (lease.folder / _FILE).remove()
+            (lease.folder / _LEASE_FILE).remove()
 
 
 @contextmanager
 def _beating(lease: Lease) -> Iterator[None]:
-    def beat() -> None:
+    """Keep up the heartbeat in a thread, until the block ends or the lease is lost."""
+    ended = threading.Event()
+
+    def keep_beating() -> None:
         for number in itertools.count(1):
+            if ended.wait(BEAT_SECONDS):
+                return
             with suppress(OSError, StorageFault):  # The storage may be back by the next beat.
-                if ended.wait(BEAT_SECONDS) or not lease.is_ours():
+                if not lease.is_ours():
                     return
                 lease.beat(number)
 
-    ended = threading.Event()
-    thread = threading.Thread(target=beat, daemon=True)
+    thread = threading.Thread(target=keep_beating, daemon=True)
     thread.start()
     try:
         yield

@@ -22,13 +22,24 @@ from xlm_platform.network.uris import absolute, is_uri, without_secrets
 from xlm_platform.storage import object_storage
 
 FORMAT_VERSION = 2
-_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # Of a network disk.
+_TRANSIENT_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # Of a network disk.
+_REPLACED_ERRORS = (errno.ENOENT, errno.ESTALE)  # What NFS says of an open file that another has replaced.
+_READ_ATTEMPTS = 5  # For a file that is replaced each time.
+
 Record = TypeVar("Record")
-_READS = 5  # Of a file that is replaced each time.
+Result = TypeVar("Result")
 
 
-def with_retries(attempt: Callable[[], Record], waits: Sequence[float] = (2, 5, 15, 30, 60, 120, 300)) -> Record:
-    """Tries again for some minutes, since storage on a network may be away for a while."""
+class StorageFault(UserError):
+    """The storage is at fault, and not the job. Once it is mended, the same command goes on."""
+
+
+class Damaged(StorageFault):
+    """Something that was stored does not read back as it was written."""
+
+
+def with_retries(attempt: Callable[[], Result], waits: Sequence[float] = (2, 5, 15, 30, 60, 120, 300)) -> Result:
+    """Call `attempt`, and retry for some minutes on OSError, since storage on a network may be away for a while."""
     for seconds in waits:
         with suppress(OSError):
             return attempt()
@@ -57,16 +68,12 @@ class Location:
         try:
             filesystem, path = fs.FileSystem.from_uri(name)
         except (pa.ArrowException, OSError) as error:
-            if "Cannot parse URI" in str(error) and without_secrets(name) != name:  # It would quote a character.
-                raise UserError(
-                    f"Cannot open {without_secrets(name)}. In a password, write / ? # @ as %2F %3F %23 %40."
-                ) from None
-            raise UserError(without_secrets(f"Cannot open {name}: {error}")) from None
+            raise _cannot_open(name, error) from None
         return cls(filesystem, path.rstrip("/"), without_secrets(name).rstrip("/"))
 
     def __truediv__(self, child: str) -> "Location":
-        name, mark, options = (self.name, "", "") if self.is_local else self.name.partition("?")
-        return Location(self.filesystem, f"{self.path}/{child}", f"{name.rstrip('/')}/{child}{mark}{options}")
+        name, options = self._name_and_options()
+        return Location(self.filesystem, f"{self.path}/{child}", f"{name.rstrip('/')}/{child}{options}")
 
     def __str__(self) -> str:
         return self.name
@@ -81,9 +88,9 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        name, mark, options = (self.name, "", "") if self.is_local else self.name.partition("?")
+        name, options = self._name_and_options()
         above = name.rstrip("/").rpartition("/")[0]
-        return Location(self.filesystem, self.path.rpartition("/")[0], f"{above}{mark}{options}")
+        return Location(self.filesystem, self.path.rpartition("/")[0], f"{above}{options}")
 
     def info(self) -> fs.FileInfo:
         if self.is_local:
@@ -97,7 +104,7 @@ class Location:
         return self.info().type == fs.FileType.Directory
 
     def children(self) -> list["Location"]:
-        """Return the files and folders directly inside, by name. What is no folder has none."""
+        """Return the files and folders directly inside, sorted by name. A file or a missing folder has none."""
         try:
             if self.is_local:
                 names = {child.name for child in Path(self.path).iterdir()}
@@ -124,7 +131,7 @@ class Location:
         On Google Cloud Storage pyarrow asks for the file's version, and later for its content. If that fails, as when
         the version has been replaced, it only calls the file closed.
         """
-        for _ in range(_READS):
+        for _ in range(_READ_ATTEMPTS):
             file = self.filesystem.open_input_file(self.path)
             if not file.closed:
                 return file
@@ -132,22 +139,25 @@ class Location:
 
     def read(self) -> bytes:
         """Return the whole file. If it is replaced meanwhile, NFS may lose the old one, and the new one is read."""
-        reads_left = _READS
+        reads_left = _READ_ATTEMPTS
         while True:
             with self.open() as file:
                 try:
                     return file.read()
                 except OSError as error:
                     reads_left -= 1
-                    if error.errno not in (errno.ENOENT, errno.ESTALE) or not reads_left:
+                    if error.errno not in _REPLACED_ERRORS or not reads_left:
                         raise
 
     def write(self, content: bytes | pa.Buffer) -> None:
-        """The file appears whole or not at all: by a rename on a disk, by nature on object storage."""
-        if not self.is_local:
+        """Write the file so that it appears whole or not at all."""
+        if self.is_local:
+            self._write_by_rename(content)
+        else:  # An object does not show until its upload is complete.
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
                 stream.write(content)
-            return
+
+    def _write_by_rename(self, content: bytes | pa.Buffer) -> None:
         partial = Path(f"{self.path}.{uuid.uuid4().hex[:8]}.partial")
         try:
             partial.parent.mkdir(parents=True, exist_ok=True)
@@ -159,7 +169,7 @@ class Location:
         except OSError as error:
             with suppress(OSError):
                 partial.unlink()
-            if error.errno in _PASSING:
+            if error.errno in _TRANSIENT_ERRORS:
                 raise
             raise StorageFault(
                 f"Cannot write to {self}: {error.strerror}. Mend that, and run the command again."
@@ -194,10 +204,11 @@ class Location:
         self.write(json.dumps({"version": FORMAT_VERSION} | fields, ensure_ascii=False).encode())
 
     def read_record(self, kind: type[Record]) -> Record | None:
-        """None if there is no such file. Raises Damaged if it cannot be understood."""
+        """Read a stored dataclass. Return None if there is no such file, and raise Damaged if it makes no sense."""
         try:
             fields = self._read_json()
-            if (version := fields.pop("version")) > FORMAT_VERSION:
+            version = fields.pop("version")
+            if version > FORMAT_VERSION:
                 raise UserError(f"{self} has format {version}, from a newer release. Upgrade xlm-platform.")
             return _adapter(kind).validate_python(fields)
         except (FileNotFoundError, NotADirectoryError):
@@ -206,8 +217,11 @@ class Location:
             raise Damaged(f"{self} is damaged. Restore it from a copy.") from None
 
     def _read_json(self) -> Any:
-        """On object storage pyarrow asks for the size and then for so many bytes. A record that is replaced in
-        between comes back cut off, so it is damaged only if it reads the same again."""
+        """Parse the file, and read it again if that fails.
+
+        On object storage pyarrow asks for the size and then for so many bytes. A record that is replaced in between
+        comes back cut off, so it is damaged only if it reads the same twice.
+        """
         earlier = None
         while (content := self.read()) != earlier:
             with suppress(ValueError):
@@ -215,13 +229,19 @@ class Location:
             earlier = content
         return json.loads(content)
 
+    def _name_and_options(self) -> tuple[str, str]:
+        """Split a URI before its `?`. In a local path, that character means nothing."""
+        if self.is_local:
+            return self.name, ""
+        name, question_mark, options = self.name.partition("?")
+        return name, question_mark + options
 
-class StorageFault(UserError):
-    """The storage is at fault, and not the job. Once it is mended, the same command goes on."""
 
-
-class Damaged(StorageFault):
-    """Something that was stored does not read back as it was written."""
+def _cannot_open(uri: str, error: Exception) -> UserError:
+    has_secrets = without_secrets(uri) != uri
+    if has_secrets and "Cannot parse URI" in str(error):  # That message would quote a character of the password.
+        return UserError(f"Cannot open {without_secrets(uri)}. In a password, write / ? # @ as %2F %3F %23 %40.")
+    return UserError(without_secrets(f"Cannot open {uri}: {error}"))
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
