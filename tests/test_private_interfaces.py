@@ -63,7 +63,8 @@ def ray_source():
 @pytest.mark.parametrize("package", ["ray", "mlflow"])
 def test_only_the_tested_minor_version_is_allowed(request, package):
     project = tomllib.loads((request.config.rootpath / "pyproject.toml").read_text())["project"]
-    [allowed] = [one.specifier for one in map(Requirement, project["dependencies"]) if one.name == package]
+    requirements = map(Requirement, project["dependencies"])
+    [allowed] = [requirement.specifier for requirement in requirements if requirement.name == package]
     tested = Version(version(package))
     assert tested in allowed
     assert f"{tested.major}.{tested.minor + 1}" not in allowed

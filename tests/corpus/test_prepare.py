@@ -31,7 +31,8 @@ def text_of(folder, name, lines):
 
 def test_every_line_ends_in_one_part_and_the_counts_are_true(tmp_path):
     cache, corpus = prepare_files(tmp_path, FILES, "vocab.size=200")
-    language, (train, valid) = corpus.languages["a"], parts_of(cache, corpus, "a")
+    language = corpus.languages["a"]
+    train, valid = parts_of(cache, corpus, "a")
     assert len(language.shards) > 1
     assert train == [line for line in FILES["a.txt"] if line not in valid]
     assert (language.tally.documents, language.train_lines, language.tally.held_out_lines) == (
@@ -98,21 +99,17 @@ def test_one_long_line_is_split_and_loses_nothing(tmp_path):
 
 
 def test_the_sample_has_the_temperature_shares(tmp_path):
-    texts = {name: text_of(tmp_path, name, sentences(count)) for name, count in [("a", 16_000), ("b", 1000)]}
-    shards, cache = {name: text.shards for name, (_, text) in texts.items()}, texts["a"][0]
-    rates = sampling_rates(
-        {(name,): Gathered(name, text, 0) for name, (_, text) in texts.items()}, Vocab(alpha=0.5, sample_bytes=500_000)
-    )
-    drawn = {
-        name: [
-            line
-            for shard in own
-            for line in sample_shard(cache, shard, Barred(np.empty(0, np.uint64)), [rates[name]], 1.0, "unigram")[
-                0
-            ].lines
-        ]
-        for name, own in shards.items()
-    }
+    cache, large = text_of(tmp_path, "a", sentences(16_000))
+    _, small = text_of(tmp_path, "b", sentences(1000))
+    texts = {"a": large, "b": small}
+    gathered = {(name,): Gathered(name, text, 0) for name, text in texts.items()}
+    rates = sampling_rates(gathered, Vocab(alpha=0.5, sample_bytes=500_000))
+    nothing_barred = Barred(np.empty(0, np.uint64))
+    drawn = {"a": [], "b": []}
+    for name, text in texts.items():
+        for shard in text.shards:
+            [sample] = sample_shard(cache, shard, nothing_barred, [rates[name]], 1.0, "unigram")
+            drawn[name] += sample.lines
     assert len(drawn["a"]) / len(drawn["b"]) == pytest.approx(16**0.5, rel=0.05)
     assert sum(map(len, drawn["a"] + drawn["b"])) == pytest.approx(500_000, rel=0.03)
 
@@ -128,11 +125,12 @@ def test_only_what_changed_is_done_again(tmp_path):
     def stages(*overrides, files=None):
         done = {}
 
-        def run(function, items, work):
-            done.update({work.description: len(items)} if items else {})
-            return here(function, items, work)
+        def counting_map(function, items, stage):
+            if items:
+                done[stage.description] = len(items)
+            return here(function, items, stage)
 
-        return prepare_files(tmp_path, files or {}, "vocab.size=200", *overrides, run=run)[1].digest, done
+        return prepare_files(tmp_path, files or {}, "vocab.size=200", *overrides, run=counting_map)[1].digest, done
 
     digest, _ = stages(files=FILES)
     assert stages("data.alpha=1", "train.seq_len=64") == (digest, {})
@@ -188,7 +186,8 @@ def test_small_files_share_shards_and_count_once_whatever_their_names(tmp_path, 
 def test_one_more_small_file_changes_one_bundle(tmp_path, monkeypatch):
     monkeypatch.setattr(bundles, "_BUNDLE_BYTES", 100_000)
     write_files(tmp_path / "valid", {"aa.txt": ["a b c"]})
-    files, valid = {f"aa/{n}.txt": line for n, line in enumerate(sentences(400))}, f"data.valid={tmp_path}/valid"
+    files = {f"aa/{n}.txt": line for n, line in enumerate(sentences(400))}
+    valid = f"data.valid={tmp_path}/valid"
     cache, first = prepare_files(tmp_path, files, valid, "vocab.size=100")
     pinned = f"vocab.from={cache.root / first.vocabulary.folder}"
     second = prepare_files(tmp_path, {"aa/new.txt": "one more"}, valid, pinned)[1]
@@ -200,7 +199,9 @@ def test_one_more_small_file_changes_one_bundle(tmp_path, monkeypatch):
 def test_an_interrupted_reading_keeps_its_shards_and_ends_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "BLOCK_BYTES", 7000)
     content = "\n\n".join("\n".join(sentences(7, seed)) for seed in range(700))
-    expected, write, written = ingested(tmp_path / "whole", content)[1], one_file.write_shard, []
+    _, expected, _ = ingested(tmp_path / "whole", content)
+    write = one_file.write_shard
+    written = []
 
     def interrupted(*call):
         if len(written) == 3:
@@ -249,11 +250,11 @@ def test_a_users_own_codes(tmp_path):
 
 
 def test_a_users_own_validation_text_is_all_kept_from_training(tmp_path):
-    own = FILES["a.txt"][:100] + sentences(100, 7)
-    write_files(tmp_path / "text" / "mine", {"a.txt": own})
+    given = FILES["a.txt"][:100] + sentences(100, 7)
+    write_files(tmp_path / "text" / "mine", {"a.txt": given})
     cache, corpus = prepare_files(tmp_path, FILES, f"data.valid={tmp_path}/text/mine")
     train, valid = parts_of(cache, corpus, "a")
-    assert (train, sorted(valid)) == (FILES["a.txt"][100:], sorted(own))
+    assert (train, sorted(valid)) == (FILES["a.txt"][100:], sorted(given))
     assert corpus.languages["a"].tally.dropped_lines == 100
     assert corpus.languages["b"].tally.held_out_lines > 0
     assert (
@@ -290,7 +291,7 @@ def test_a_tiny_language_keeps_its_letters_and_marks_and_control_words_are_text(
     cache, corpus = prepare_files(
         tmp_path, files, f"vocab.kind={kind}", "vocab.size=300", "vocab.alpha=1", "vocab.sample_bytes=5000"
     )
-    assert [own.tally.unknown_rate for own in corpus.languages.values()] == [0, 0, 0]
+    assert [language.tally.unknown_rate for language in corpus.languages.values()] == [0, 0, 0]
     for code in ("x", "zgh"):
         assert sorted(line for part in parts_of(cache, corpus, code) for line in part) == sorted(files[f"{code}.txt"])
     tally = corpus.languages["x"].tally

@@ -45,7 +45,7 @@ def test_clean_removes_only_what_no_run_uses_and_only_when_told(small_job, tmp_p
     other = small_job("other", f"storage={tmp_path}", "data.languages=[en,de]", "vocab.size=500")
     digest, before = RunInputs.of(other).corpus(here).digest, files()
     listed = api.clean(tmp_path)
-    assert [(own.languages, own.vocab_size) for own in listed.corpora] == [(["de", "en"], 500)]
+    assert [(corpus.languages, corpus.vocab_size) for corpus in listed.corpora] == [(["de", "en"], 500)]
     assert files() == before
     with exclusively(Location.of(tmp_path) / "other"), pytest.raises(UserError, match="at work"):
         api.clean(tmp_path, delete=True)

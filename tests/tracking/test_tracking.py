@@ -1,6 +1,8 @@
 import contextlib
 import csv
+import json
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -17,9 +19,11 @@ from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 from tests.train.helpers import launch
 from xlm_models.errors import UserError
 from xlm_platform.settings.base import BaseJob
+from xlm_platform.settings.load import load_job
 from xlm_platform.storage.location import Location
 from xlm_platform.tracking.database import follow_move, tracking_uri
 from xlm_platform.tracking.tracker import MOST_CHARTED, Tracker
+from xlm_platform.tracking.ui import serve_ui
 from xlm_platform.train.events import Saved
 from xlm_platform.train.mlflow_log import log_event
 from xlm_platform.train.retention import Retention
@@ -83,6 +87,39 @@ def test_records_outlast_an_outage_and_the_command(job, client, monkeypatch):
     assert (list(child.data.metrics), outbox.children()) == (["score"], [])
 
 
+def test_an_outbox_file_that_a_release_wrote_is_sent(job, client, tmp_path, capsys):
+    with Tracker(job) as first:
+        pass
+    calls = [
+        ("start", "stored-a", ["first trial"]),
+        ("start", "stored-b", ["second trial"]),
+        ("end", "stored-a", ["FAILED", "it diverged"]),
+        ("end_children", None, [{"stored-b": "FINISHED"}]),
+        ("parameters", None, [{"steps": "2"}]),
+        ("metrics", None, [2, 1000, {"loss": "4.0"}]),
+        ("text", None, ["notes/a.txt", "a note"]),
+        ("checkpoint", None, ["/runs/step-2", 2]),
+        ("pruned", None, [[2]]),
+    ]
+    entries = [{"method": method, "child": child, "arguments": arguments} for method, child, arguments in calls]
+    file = job.folder / "outbox" / "1.json"
+    file.write(json.dumps({"version": 2, "run_id": first.run_id, "entries": entries}).encode())
+    with Tracker(job, first.run_id):
+        pass
+
+    assert "MLflow" not in capsys.readouterr().err
+    assert not file.exists()
+    run = client.get_run(first.run_id)
+    assert run.data.params == {"steps": "2"}
+    assert history(client, first, "loss") == [(2, 4)]
+    assert Path(client.download_artifacts(first.run_id, "notes/a.txt", tmp_path)).read_text() == "a note"
+    children = client.search_runs([run.info.experiment_id], f"tags.mlflow.parentRunId = '{first.run_id}'")
+    endings = {child.info.run_name: (child.info.status, child.data.tags.get("reason")) for child in children}
+    assert endings == {"first trial": ("FAILED", "it diverged"), "second trial": ("FINISHED", None)}
+    [model] = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{first.run_id}'")
+    assert (model.tags["uri"], model.tags["pruned"]) == ("/runs/step-2", "true")
+
+
 def test_neither_a_slow_call_nor_a_refused_one_holds_anything_up(job, client):
     posted = threading.Event()
     with Tracker(job) as tracker:
@@ -124,7 +161,7 @@ def test_a_pruned_checkpoint_is_marked_and_a_registered_one_stays(job, client, s
     with Tracker(job) as tracker:
         experiment = client.get_run(tracker.run_id).info.experiment_id
         assert trained_with_retention(launch(small_job("registered", KEEP_ONE))[0], tracker, register) == [6, 12]
-    assert {step: one.tags["pruned"] for step, one in logged().items()} == {
+    assert {step: model.tags["pruned"] for step, model in logged().items()} == {
         3: "true",
         6: "false",
         9: "true",
@@ -188,6 +225,25 @@ def test_a_cut_database_holds_nothing_up_and_its_successor_gets_the_records(job,
     with Tracker(BaseJob(storage=str(tmp_path)), second.run_id) as third:
         pass
     assert history(MlflowClient(f"sqlite:///{tmp_path}/mlflow.db"), third, "loss") == [(1, 5)]
+
+
+def test_the_ui_says_what_to_do_about_a_damaged_database(tmp_path):
+    (tmp_path / "mlflow.db").write_bytes(b"not a database" * 100)
+    with socket.create_server(("127.0.0.1", 0)) as ours:  # The port is taken, so no server is left running.
+        port = ours.getsockname()[1]
+        with pytest.raises(UserError, match=r"cannot open .*mlflow\.db.* restore it from a copy, or move it away"):
+            serve_ui(BaseJob(storage=str(tmp_path)), port, print)
+
+
+def test_a_relative_database_lands_beside_a_job_file_in_a_folder_of_any_name(tmp_path):
+    folder = tmp_path / "why? 50%20"
+    folder.mkdir()
+    (folder / "job.yaml").write_text("data: {text: a}\ntracking: {uri: 'sqlite:///x.db'}")
+    with Tracker(load_job(folder / "job.yaml")) as tracker:
+        pass
+    assert list(tmp_path.iterdir()) == [folder]
+    with contextlib.closing(sqlite3.connect(folder / "x.db")) as database:
+        assert database.execute("SELECT run_uuid FROM runs").fetchall() == [(tracker.run_id,)]
 
 
 def test_two_first_commands_make_one_database_inside_a_storage_of_any_name(tmp_path):

@@ -1,9 +1,9 @@
 """Turn text shards into token shards, and sum them up for each language and pair."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa

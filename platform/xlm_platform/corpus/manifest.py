@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import ClassVar
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 import xxhash

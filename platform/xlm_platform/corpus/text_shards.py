@@ -5,9 +5,9 @@ with a tab between its sides.
 """
 
 from collections.abc import Sequence
-from typing import ClassVar
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa

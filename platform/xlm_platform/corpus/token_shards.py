@@ -12,9 +12,9 @@ A shard of format 1 is the bare array. There, only ids that no text can give sho
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 from itertools import groupby, islice, pairwise, starmap
 from operator import itemgetter
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa

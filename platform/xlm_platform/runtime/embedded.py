@@ -17,12 +17,12 @@ import psutil
 
 from xlm_models.errors import UserError
 from xlm_platform.network.proxies import bypass_proxy_on_loopback
-from xlm_platform.runtime.processes import kill_all, mentions, with_descendants
+from xlm_platform.runtime.processes import kill_all, mentions, process_trees
 
 _LONGEST_TEMP_DIR = 24  # Ray's socket paths must fit in 103 bytes.
 
 # An embedded Ray shares its cores with training, where each wake-up of an idle process stalls every thread.
-_RESTFUL = {
+_FEWER_WAKE_UPS = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
     "RAY_enable_metrics_collection": "0",
@@ -35,13 +35,16 @@ _RESTFUL = {
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR else "/tmp"
-    return tempfile.TemporaryDirectory(None, "xlm", parent, ignore_cleanup_errors=True)
+    """Make a temporary folder for Ray's own files, with a path that is short enough for its sockets."""
+    default_is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR
+    parent = None if default_is_short else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="xlm", dir=parent, ignore_cleanup_errors=True)
 
 
 def close_to_the_outside(stack: ExitStack, scratch: str) -> str:
-    """Until `stack` ends, a Ray that starts is on loopback, behind the token that this returns."""
-    loopback, token = socket.if_indextoname(1), secrets.token_hex(32)
+    """Make any Ray that starts before `stack` ends listen on loopback alone, and want a token. Return the token."""
+    loopback = socket.if_indextoname(1)
+    token = secrets.token_hex(32)
     closed = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
         "RAY_AUTH_MODE": "token",
@@ -51,7 +54,7 @@ def close_to_the_outside(stack: ExitStack, scratch: str) -> str:
         "NCCL_SOCKET_IFNAME": loopback,
     }
     bypass_proxy_on_loopback()
-    stack.enter_context(environment(closed | _RESTFUL))
+    stack.enter_context(environment(closed | _FEWER_WAKE_UPS))
     stack.enter_context(ray_constant("ENABLE_RAY_CLUSTER", False))
     stack.enter_context(_sheltered_daemons(Path(scratch)))
     from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
@@ -92,7 +95,8 @@ def start_embedded(stack: ExitStack, scratch: str) -> None:
     close_to_the_outside(stack, scratch)
     import ray
 
-    stack.callback(_shut_down, scratch, psutil.Process().children())
+    older_children = psutil.Process().children()
+    stack.callback(_shut_down, scratch, older_children)
     with starting_ray(scratch):
         ray.init("local", include_dashboard=False, logging_level=logging.INFO, _temp_dir=scratch)
 
@@ -104,7 +108,7 @@ def starting_ray(scratch: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Ray raises a bare Exception when its start times out.
-        kill_all([process for daemon in _daemons(scratch, older_children) for process in with_descendants(daemon)])
+        kill_all(process_trees(_daemons(scratch, older_children)))
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
             f"Ray did not start: {cause}\nThis machine's load is {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores. "
@@ -114,6 +118,7 @@ def starting_ray(scratch: str) -> Iterator[None]:
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables until the block ends."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -127,7 +132,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def ray_constant(name: str, value: bool) -> AbstractContextManager[None]:
-    """Ray reads some variables once, on import, which may have happened already."""
+    """Override a constant that Ray reads from the environment once, on import, which may have happened already."""
     from ray._private import ray_constants
 
     return _replaced(ray_constants, name, value)
@@ -144,11 +149,11 @@ def _replaced(module: object, name: str, value: object) -> Iterator[None]:
 
 
 def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
-    """`ray.shutdown` ends Ray's daemons and leaves their workers to notice, which a busy one does not."""
+    """End all of Ray. `ray.shutdown` ends the daemons and leaves the workers to notice, which a busy one does not."""
     import ray
 
     daemons = _daemons(scratch, older_children)
-    started = [process for daemon in daemons for process in with_descendants(daemon)]
+    started = process_trees(daemons)
     # Ray would wait a second for each of these, which have nothing to finish.
     kill_all([daemon for daemon in daemons if mentions(daemon, "/dashboard.py") or mentions(daemon, "/monitor.py")])
     ray.shutdown()
@@ -156,4 +161,6 @@ def _shut_down(scratch: str, older_children: list[psutil.Process]) -> None:
 
 
 def _daemons(scratch: str, older_children: list[psutil.Process]) -> list[psutil.Process]:
-    return [child for child in set(psutil.Process().children()) - set(older_children) if mentions(child, scratch)]
+    """Find the daemons of the Ray whose files are in `scratch`, among the children that this process has gained."""
+    new_children = set(psutil.Process().children()) - set(older_children)
+    return [child for child in new_children if mentions(child, scratch)]

@@ -25,11 +25,11 @@ def tail_log(client: Any, job_id: str, skip: int) -> Iterator[str]:
     with asyncio.Runner() as runner, suppress(StopAsyncIteration, OSError, ClientError, RuntimeError):
         while True:
             piece = runner.run(next_piece())
-            if new := piece[skip:]:
-                yield new
+            if unseen := piece[skip:]:
+                yield unseen
             skip = max(0, skip - len(piece))
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    """Ray's client would report each closed connection in the middle of the job's own log."""
+    """Filter out Ray's report of each closed connection, which would land in the middle of the job's own log."""
     return not record.getMessage().startswith("WebSocket closed")

@@ -20,70 +20,84 @@ _SECONDS_TO_ANSWER = 120
 
 
 def live_nodes() -> dict[str, dict[str, float]]:
-    """Each one's resources, by its id. One that is being drained does not count."""
-    leaving = ray._private.state.state.get_draining_nodes()
-    return {
-        node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving
-    }
+    """Return the resources of each living node, by its id. A node that is being drained does not count."""
+    draining = ray._private.state.state.get_draining_nodes()
+    living = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    return {node_id: resources for node_id, resources in living.items() if node_id not in draining}
 
 
 def is_growing() -> bool:
-    """Whether either of Ray's two autoscalers is asking for nodes."""
+    """Tell whether either of Ray's two autoscalers is asking for nodes."""
     from ray.autoscaler.v2.sdk import get_cluster_status
     from ray.experimental.internal_kv import _internal_kv_get
 
-    new = get_cluster_status(ray.get_runtime_context().gcs_address)
-    status = json.loads(_internal_kv_get(ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
-    old = [status.get("autoscaler_report", {}).get(key) for key in ("pending_launches", "pending_nodes")]
-    return any([new.pending_launches, new.pending_nodes, new.failed_launches, *old])
+    v2_status = get_cluster_status(ray.get_runtime_context().gcs_address)
+    v2_is_asking = v2_status.pending_launches or v2_status.pending_nodes or v2_status.failed_launches
+    v1_status = json.loads(_internal_kv_get(ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    v1_report = v1_status.get("autoscaler_report", {})
+    v1_is_asking = v1_report.get("pending_launches") or v1_report.get("pending_nodes")
+    return bool(v1_is_asking or v2_is_asking)
 
 
 def check_nodes(nodes: Collection[str], storage: Location) -> None:
-    """Each must have our versions, and read and write the storage. One that dies meanwhile is let go."""
+    """Raise UserError unless each node has our versions, and can read and write the storage.
+
+    A node that dies meanwhile, or does not answer in time, is passed over.
+    """
     if not nodes:
         return
-    probe, ours = storage / LOGS / f"probe-{uuid.uuid4().hex}", _versions()
+    our_versions = _versions()
     hosts = {node["NodeID"]: f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})" for node in ray.nodes()}
+    probe = storage / LOGS / f"probe-{uuid.uuid4().hex}"
     (probe / "driver").write(b"")
-    look = ray.remote(_look)
-    asked = {look.options(num_cpus=0, label_selector={"ray.io/node-id": id}).remote(probe, id): id for id in nodes}
+    inspect = ray.remote(_inspect_node)
+    node_by_answer = {}
+    for node_id in nodes:
+        on_that_node = inspect.options(num_cpus=0, label_selector={"ray.io/node-id": node_id})
+        node_by_answer[on_that_node.remote(probe, node_id)] = node_id
     try:
-        for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_SECONDS_TO_ANSWER)[0]:
-            if problem := _problem(answer, ours, storage):
-                raise UserError(f"The node {hosts[asked[answer]]} {problem}")
+        answers, _ = ray.wait(list(node_by_answer), num_returns=len(node_by_answer), timeout=_SECONDS_TO_ANSWER)
+        for answer in answers:
+            if problem := _problem(answer, our_versions, storage):
+                raise UserError(f"The node {hosts[node_by_answer[answer]]} {problem}")
     finally:
         probe.remove()
 
 
 def _problem(
     answer: "ray.ObjectRef[tuple[dict[str, str], str | None]]", ours: dict[str, str], storage: Location
-) -> str:
+) -> str | None:
+    """Say what a node's answer shows to be wrong with it, as the rest of a sentence that begins with its name."""
     try:
-        theirs, trouble = ray.get(answer)
+        theirs, storage_problem = ray.get(answer)
     except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
         return f"cannot run xlm-platform. Install it there. It said: {str(error).strip().splitlines()[-1]}"
-    except ray.exceptions.RayError:
-        return ""
-    if other := [f"{name} {theirs[name]}, not {ours[name]}" for name in ours if theirs[name] != ours[name]]:
-        return f"has other versions than this command: {'; '.join(other)}. Install the same on every node."
-    if trouble:
-        return f"cannot use {storage}: {trouble}. Set storage to a bucket or a folder that every node shares."
-    return ""
+    except ray.exceptions.RayError:  # The node has died.
+        return None
+    differences = [f"{name} {theirs[name]}, not {ours[name]}" for name in ours if theirs[name] != ours[name]]
+    if differences:
+        return f"has other versions than this command: {'; '.join(differences)}. Install the same on every node."
+    if storage_problem:
+        return f"cannot use {storage}: {storage_problem}. Set storage to a bucket or a folder that every node shares."
+    return None
 
 
-def _look(probe: Location, name: str) -> tuple[dict[str, str], str | None]:
+def _inspect_node(probe: Location, node_id: str) -> tuple[dict[str, str], str | None]:
+    """Return the versions of the node that this runs on, and what keeps it from using the storage, if anything."""
+    versions = _versions()
     try:
         if not (probe / "driver").exists():
-            return _versions(), "it does not see what this command wrote there"
-        (probe / name).write(b"")
+            return versions, "it does not see what this command wrote there"
+        (probe / node_id).write(b"")
     except (OSError, UserError) as error:
-        return _versions(), str(error)
-    return _versions(), None
+        return versions, str(error)
+    return versions, None
 
 
 def _versions() -> dict[str, str]:
-    """A head often has torch's CPU build, which differs only after the `+`."""
+    """Return the versions of the packages that nodes must agree on, and a hash of our own code."""
     roots = (Path(xlm_models.__file__).parent, Path(xlm_platform.__file__).parent)
     code = b"".join(path.read_bytes() for root in roots for path in sorted(root.rglob("*.py")))
+    # A head often has torch's CPU build, which differs only after the `+`.
     packages = {name: version(name).partition("+")[0] for name in _PACKAGES}
     return packages | {"xlm-platform": xxhash.xxh3_64_hexdigest(code)[:8]}

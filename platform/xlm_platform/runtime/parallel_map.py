@@ -21,6 +21,8 @@ _MOST_POLLED = 64
 
 @dataclass(frozen=True)
 class MapStage:
+    """What a parallel map is called, and how its progress is measured."""
+
     description: str
     size: Callable[[Any], int] | None = None  # An item's bytes.
     done: Callable[[Any], int] | None = None  # How many of them an unfinished item has behind it.
@@ -28,10 +30,10 @@ class MapStage:
 
 
 class Map(Protocol):
-    """Runs a function on each item and gives the results in order, as `Runtime.map` does on Ray Data."""
+    """A parallel map, such as `Runtime.map`. It calls a function on each item, and yields the results in order."""
 
     def __call__(
-        self, function: Callable[[Item], Result], items: Sequence[Item], work: MapStage
+        self, function: Callable[[Item], Result], items: Sequence[Item], stage: MapStage, /
     ) -> Iterator[Result]: ...
 
 
@@ -39,39 +41,69 @@ def fill(
     known: Mapping[Key, Result | None],
     item_of: Callable[[Key], Item],
     make: Callable[[Item], Result],
-    run: Map,
-    work: MapStage,
+    parallel_map: Map,
+    stage: MapStage,
 ) -> dict[Key, Result]:
-    """`known`, with what is None made."""
+    """Compute the entries of `known` that are None, in parallel, as `make(item_of(key))`. Return all the entries."""
     missing = [key for key, result in known.items() if result is None]
-    made = dict(zip(missing, run(make, [item_of(key) for key in missing], work), strict=True))
-    return {key: made[key] if result is None else result for key, result in known.items()}
+    results = parallel_map(make, [item_of(key) for key in missing], stage)
+    computed = dict(zip(missing, results, strict=True))
+    return {key: computed[key] if result is None else result for key, result in known.items()}
 
 
-def tracked(results: Iterable[Result], items: Sequence[Any], work: MapStage) -> Iterator[Result]:
-    """Passes the results on, and meanwhile shows bytes and time left: live on a terminal, and else now and then."""
-    sizes = [work.size(item) if work.size else 1 for item in items]
-    start, finished, stop = time.monotonic(), 0, threading.Event()
+def tracked(results: Iterable[Result], items: Sequence[Any], stage: MapStage) -> Iterator[Result]:
+    """Pass the results on, and meanwhile show the progress: live on a terminal, and else in a line now and then."""
+    progress = _Progress(items, stage)
+    stop = threading.Event()
 
-    def watch() -> None:
+    def keep_showing() -> None:
         while not stop.wait(1 if console.is_terminal else _SECONDS_BETWEEN_LINES):
-            count = finished
-            done = sum(sizes[:count]) + (sum(map(work.done, items[count : count + _MOST_POLLED])) if work.done else 0)
-            detail = f"{decimal(done)} of {decimal(sum(sizes))}" if work.size else ""
-            if done:
-                detail += f"  {timedelta(seconds=round((time.monotonic() - start) * (sum(sizes) / done - 1)))} left"
+            done = progress.done()
+            detail = progress.describe(done)
             bar.update(task, completed=done, detail=detail)
             if detail and not console.is_terminal:
-                note(f"{work.description}: {detail.strip()}")
+                note(f"{stage.description}: {detail.strip()}")
 
     with progress_bar(counted=False) as bar:
-        task = bar.add_task(work.description, total=sum(sizes), detail="")
-        threading.Thread(target=watch, daemon=True).start()
+        task = bar.add_task(stage.description, total=progress.total, detail="")
+        threading.Thread(target=keep_showing, daemon=True).start()
         try:
             for result in results:
-                finished += 1
+                progress.finished_items += 1
                 yield result
         finally:
             stop.set()
-    amount = f"{decimal(sum(sizes))} in " if work.size else ""
-    note(f"{work.description} ({amount}{time.monotonic() - start:.0f} s)")
+    amount = f"{decimal(progress.total)} in " if stage.size else ""
+    note(f"{stage.description} ({amount}{progress.seconds():.0f} s)")
+
+
+class _Progress:
+    """How far a stage is: in bytes if its items have sizes, and else in items."""
+
+    def __init__(self, items: Sequence[Any], stage: MapStage) -> None:
+        self.items = items
+        self.stage = stage
+        self.sizes = [stage.size(item) if stage.size else 1 for item in items]
+        self.total = sum(self.sizes)
+        self.finished_items = 0
+        self.start = time.monotonic()
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.start
+
+    def done(self) -> int:
+        """Add up the finished items, and the finished parts of the next few."""
+        finished = self.finished_items  # Read once, since another thread raises it.
+        done = sum(self.sizes[:finished])
+        if self.stage.done:
+            under_way = self.items[finished : finished + _MOST_POLLED]
+            done += sum(map(self.stage.done, under_way))
+        return done
+
+    def describe(self, done: int) -> str:
+        """Say how much is done, and how long the rest will take at this rate."""
+        detail = f"{decimal(done)} of {decimal(self.total)}" if self.stage.size else ""
+        if done:
+            seconds_left = self.seconds() * (self.total / done - 1)
+            detail += f"  {timedelta(seconds=round(seconds_left))} left"
+        return detail

@@ -26,10 +26,12 @@ from xlm_platform.storage.location import Location
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_TASKS, _TASK_BYTES = 512, 1 << 22
+# Each task costs milliseconds, so thousands of tiny items go in groups.
+_MOST_SMALL_TASKS = 512
+_TASK_BYTES = 1 << 22  # Beyond that number, there is a task for each so many bytes.
 
 # Read when Ray is imported or started.
-_ALWAYS = {
+_RAY_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # Each second, with no dashboard.
 }
@@ -42,13 +44,14 @@ class Runtime:
     """
 
     def __init__(self, storage: Location) -> None:
-        if storage.is_local and "runtime_resources" in Path(storage.path).parts:
+        is_in_ray_job_folder = storage.is_local and "runtime_resources" in Path(storage.path).parts
+        if is_in_ray_job_folder:
             raise UserError(
                 "storage lies in the Ray job's own folder, which vanishes with the job. "
                 "Set it to a bucket, or to the absolute path of a folder that every node shares."
             )
         self.storage = storage
-        self._checked: set[str] = set()
+        self._checked_nodes: set[str] = set()
         self.embedded = False
         self.log: Path | None = None
         self.scratch = ""  # A local folder for Ray's own files, removed at the end.
@@ -64,13 +67,17 @@ class Runtime:
         self._stack.close()
 
     def start(self, meanwhile: Callable[[], object] = lambda: None) -> None:
-        """`meanwhile` is called once Ray is imported, since two threads that import at once can trip each other."""
+        """Start or join Ray, unless that has been done.
+
+        `meanwhile` may start a thread. It is called once Ray is imported, since two threads that import at once can
+        trip each other.
+        """
         if self.log is not None:
             return
         self.storage.make_folder()
         self.log = self._divert_output()
         self.scratch = self._stack.enter_context(scratch_folder())
-        self._stack.enter_context(environment(_ALWAYS))
+        self._stack.enter_context(environment(_RAY_VARIABLES))
         import ray
 
         meanwhile()
@@ -80,31 +87,37 @@ class Runtime:
         self._stack.enter_context(ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         address = os.environ.get("RAY_ADDRESS", "")
         self.embedded = address in ("", "local")
-        doing = "Starting Ray" if self.embedded else f"Joining Ray at {without_secrets(address)}"
-        note(f"{doing}; its log is {self.log}")
         if self.embedded:
+            note(f"Starting Ray; its log is {self.log}")
             start_embedded(self._stack, self.scratch)
         else:
+            note(f"Joining Ray at {without_secrets(address)}; its log is {self.log}")
             self._join(address)
             self.check_nodes()
 
     def check_nodes(self, nodes: Collection[str] | None = None) -> None:
-        """Each only once. By default, all that can run a task."""
+        """Check that nodes are fit to run the job, each only once. By default, these are all that can run a task."""
         from xlm_platform.runtime.nodes import check_nodes, live_nodes
 
-        working = (node for node, resources in live_nodes().items() if resources.get("CPU"))
-        check_nodes(new := set(working if nodes is None else nodes) - self._checked, self.storage)
-        self._checked |= new
+        if nodes is None:
+            nodes = [node for node, resources in live_nodes().items() if resources.get("CPU")]
+        unchecked = set(nodes) - self._checked_nodes
+        check_nodes(unchecked, self.storage)
+        self._checked_nodes |= unchecked
 
     def _has_ray(self) -> bool:
-        return "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+        """Tell whether there is a Ray to use, without the cost of importing it."""
+        if "RAY_ADDRESS" in os.environ:
+            return True
+        return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
     def _divert_output(self) -> Path:
         """Send all that Ray and its workers print to a file, while our console keeps the terminal."""
         folder = Path(self.storage.path, LOGS) if self.storage.is_local else Path(tempfile.mkdtemp(prefix="xlm-"))
         folder.mkdir(exist_ok=True)
         path = folder / f"ray-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-        file = self._stack.enter_context(io.TextIOWrapper(_LogFile(path, "a"), "utf-8", write_through=True))
+        file = io.TextIOWrapper(_LogFile(path, "a"), "utf-8", write_through=True)
+        self._stack.enter_context(file)
         self._stack.enter_context(keeping_the_terminal())
         _move_ray_loggers(sys.stderr, file)
         self._stack.callback(_move_ray_loggers, file, sys.stderr)
@@ -132,33 +145,41 @@ class Runtime:
                 f"Cannot join Ray at {address}: {error}\nUnset RAY_ADDRESS to use this machine alone."
             ) from None
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item], work: MapStage) -> Iterator[Result]:
-        """`function` of each item, in order, as Ray Data tasks. Ray is not started for less than its start takes."""
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item], stage: MapStage) -> Iterator[Result]:
+        """Call a function on each item, as Ray Data tasks, and yield the results in order.
+
+        Work that takes less time than starting Ray is done in this process, unless there is a Ray already.
+        """
         if not items:
             return
-        size = sum(map(work.size, items)) if work.size else 0
-        if size < work.worth_ray_bytes and not self._has_ray():
-            yield from tracked(map(function, items), items, work)
+        size = sum(map(stage.size, items)) if stage.size else 0
+        if size < stage.worth_ray_bytes and not self._has_ray():
+            yield from tracked(map(function, items), items, stage)
             return
         self.start()
-        import ray.data
-
-        def task(batch: dict[str, Any]) -> dict[str, list[bytes]]:
-            return {"result": [pickle.dumps(_or_mistake(function, pickle.loads(item))) for item in batch["item"]]}
-
-        # Each task costs milliseconds, so thousands of tiny files go in groups.
-        most_tasks = max(_TASKS, size // _TASK_BYTES)
-        rows = [{"item": pickle.dumps(item)} for item in items]
-        dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks)).map_batches(
-            task, batch_size=None
-        )
-        dataset.context.enable_progress_bars = False
-        dataset.context.execution_options.preserve_order = True
-        dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
-        for row in tracked(dataset.iter_rows(), items, work):
-            if isinstance(result := pickle.loads(row["result"]), UserError):
+        dataset = _mapped_dataset(function, items, most_tasks=max(_MOST_SMALL_TASKS, size // _TASK_BYTES))
+        for row in tracked(dataset.iter_rows(), items, stage):
+            result = pickle.loads(row["result"])
+            if isinstance(result, UserError):
                 raise result
             yield result
+
+
+def _mapped_dataset(function: Callable[[Item], Result], items: Sequence[Item], most_tasks: int) -> Any:
+    """Make a dataset with the function's result for each item. Both are pickled, so that they can be any object."""
+    import ray.data
+
+    def task(batch: dict[str, Any]) -> dict[str, list[bytes]]:
+        results = (_result_or_user_error(function, pickle.loads(item)) for item in batch["item"])
+        return {"result": [pickle.dumps(result) for result in results]}
+
+    rows = [{"item": pickle.dumps(item)} for item in items]
+    dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks))
+    dataset = dataset.map_batches(task, batch_size=None)
+    dataset.context.enable_progress_bars = False
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
+    return dataset
 
 
 class _LogFile(io.FileIO):
@@ -171,15 +192,16 @@ class _LogFile(io.FileIO):
 
 
 def _move_ray_loggers(source: TextIO, target: TextIO) -> None:
-    """Ray's handlers keep the standard error that they found on import."""
-    for name in [name for name in logging.root.manager.loggerDict if name.partition(".")[0] == "ray"]:
+    """Make Ray's loggers write to another stream. They would keep the standard error that they found on import."""
+    names = [name for name in logging.root.manager.loggerDict if name.partition(".")[0] == "ray"]
+    for name in names:
         for handler in logging.getLogger(name).handlers:
             if isinstance(handler, logging.StreamHandler) and handler.stream is source:
                 handler.setStream(target)
 
 
-def _or_mistake(function: Callable[[Item], Result], item: Item) -> Result | UserError:
-    """A UserError travels as a value, because Ray would wrap it in a traceback."""
+def _result_or_user_error(function: Callable[[Item], Result], item: Item) -> Result | UserError:
+    """Call the function, and return a UserError in place of raising it, since Ray would wrap it in a traceback."""
     try:
         return function(item)
     except UserError as error:

@@ -8,38 +8,56 @@ from typing import Any
 
 from xlm_platform.output.console import note, reader_left
 
+_ECHO_SECONDS = 1  # A wrapper such as `uv run` passes on a signal that we have had already.
+
 
 class StopRequest(ExitStack):
-    """From `listen` on, a signal only makes this request. The block then ends in KeyboardInterrupt."""
+    """A request to save and stop. After `listen`, a signal only makes this request, and the work goes on.
+
+    If it was made, the `with` block ends in KeyboardInterrupt.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._listening, self._first_at, self._told = False, 0.0, False
+        self._listening = False
+        self._requested_at: float | None = None
+        self._announced = False
 
     def listen(self) -> None:
+        """Take over the signals that are not ignored, until the block ends. Only the main thread can."""
         if self._listening or threading.current_thread() is not threading.main_thread():
             return
         self._listening = True
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                self.callback(signal.signal, number, signal.signal(number, self._hear))
+            if not _is_ignored(number):
+                previous_handler = signal.signal(number, self._on_signal)
+                self.callback(signal.signal, number, previous_handler)
 
     def made(self) -> bool:
-        if reader_left.is_set() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it goes on.
-            self._first_at = self._first_at or time.monotonic()
-        if self._first_at and not self._told:
-            self._told = True
+        """Tell whether a stop has been requested. The first time that it has, tell the user what happens next."""
+        if reader_left.is_set() and not _is_ignored(signal.SIGHUP):  # Under nohup, the work goes on.
+            self._request()
+        if self._requested_at is not None and not self._announced:
+            self._announced = True
             note("Saving after this step, and then stopping. Ctrl-C now stops at once.")
-        return self._told
+        return self._announced
 
-    def _hear(self, number: int, _: object) -> None:
-        # A wrapper such as `uv run` passes on a signal that we have had already.
-        if self._first_at and number == signal.SIGINT and time.monotonic() - self._first_at > 1:
+    def _request(self) -> None:
+        if self._requested_at is None:
+            self._requested_at = time.monotonic()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        is_repeated = self._requested_at is not None and time.monotonic() - self._requested_at > _ECHO_SECONDS
+        if number == signal.SIGINT and is_repeated:
             raise KeyboardInterrupt
-        self._first_at = self._first_at or time.monotonic()
+        self._request()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
-        if self._first_at and kind is None:
+        if self._requested_at is not None and kind is None:
             note("Stopped. The same command goes on from the last checkpoint.")
             raise KeyboardInterrupt
+
+
+def _is_ignored(number: int) -> bool:
+    return signal.getsignal(number) == signal.SIG_IGN

@@ -28,7 +28,7 @@ from xlm_platform.settings.load import load
 from xlm_platform.settings.pretraining import Job
 
 COMMANDS = ("prepare", "train", "tune", "finetune")
-_ADDRESS = "RAY_API_SERVER_ADDRESS"
+_ADDRESS_VARIABLE = "RAY_API_SERVER_ADDRESS"
 _SECONDS_TO_SAVE = 600  # After `xlm jobs stop`. Ray's own default is 3.
 _RECONNECT_SECONDS = 2.0
 _RECONNECTS = 150
@@ -40,6 +40,8 @@ class Unreachable(UserError):
 
 @dataclass(frozen=True)
 class RayJob:
+    """A job on a cluster, as `xlm jobs` shows it."""
+
     job_id: str
     status: str  # pending, running, succeeded, failed or stopped
     command: str
@@ -49,31 +51,37 @@ class RayJob:
 
     @classmethod
     def of(cls, details: Any) -> "RayJob":
-        status, own = details.status.value.lower(), details.metadata or {}
-        code = {"succeeded": 0, "stopped": 130, "failed": max(1, details.driver_exit_code or 1)}.get(status)
-        started = datetime.fromtimestamp(details.start_time // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        return cls(details.submission_id, status, own.get("xlm.command", ""), own.get("xlm.name", ""), started, code)
+        """Convert Ray's own `JobDetails`."""
+        status = details.status.value.lower()
+        metadata = details.metadata or {}
+        started = datetime.fromtimestamp(details.start_time // 1000, UTC)
+        exit_codes = {"succeeded": 0, "stopped": 130, "failed": max(1, details.driver_exit_code or 1)}
+        return cls(
+            job_id=details.submission_id,
+            status=status,
+            command=metadata.get("xlm.command", ""),
+            name=metadata.get("xlm.name", ""),
+            started=started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+            exit_code=exit_codes.get(status),
+        )
 
 
 def job_files(command: str, job: str | Path | Mapping[str, Any] | BaseJob, overrides: Sequence[str]) -> dict[str, str]:
-    """What goes to the cluster beside the code. Refuses what would be lost there, or seen by its other users."""
+    """Return the text of the job files that go to the cluster beside the code, by their names.
+
+    Refuse a job whose results would be lost there, or whose password the cluster's other users would see.
+    """
     if command not in COMMANDS:
         raise UserError(f"`xlm submit` sends one of {', '.join(COMMANDS)}, and not {command}.")
     schema: Any = FinetuneJob if command == "finetune" else Job
-    written = load(schema, job, overrides, resolve=False).storage
-    if not (is_uri(written) or Path(written).expanduser().is_absolute()):
-        raise UserError(
-            f"storage is the relative path {written}, which on a cluster would vanish with the job. "
-            "Set it to a bucket, or to the absolute path of a folder that every node shares."
-        )
-    settings = {"job.yaml": load(schema, job, overrides).model_dump(mode="json", exclude_unset=True)}
+    _refuse_relative_storage(load(schema, job, overrides, resolve=False).storage)
+
+    settings = {"job.yaml": _given_settings(load(schema, job, overrides))}
     search = settings["job.yaml"].get("search", {})
-    for applied in ("scale", "scales"):
-        search.pop(applied, None)
-    if task := search.get("task"):
-        settings["task.yaml"] = load(FinetuneJob, task, ["model.from=trial"]).model_dump(
-            mode="json", exclude_unset=True
-        )
+    for key in ("scale", "scales"):  # Loading has applied them already.
+        search.pop(key, None)
+    if task_file := search.get("task"):
+        settings["task.yaml"] = _given_settings(load(FinetuneJob, task_file, ["model.from=trial"]))
         search["task"] = "task.yaml"
     if scrubbed(settings) != settings:
         raise UserError(
@@ -83,22 +91,35 @@ def job_files(command: str, job: str | Path | Mapping[str, Any] | BaseJob, overr
     return {name: json.dumps(content, ensure_ascii=False, indent=1) for name, content in settings.items()}
 
 
+def _refuse_relative_storage(storage: str) -> None:
+    if not (is_uri(storage) or Path(storage).expanduser().is_absolute()):
+        raise UserError(
+            f"storage is the relative path {storage}, which on a cluster would vanish with the job. "
+            "Set it to a bucket, or to the absolute path of a folder that every node shares."
+        )
+
+
+def _given_settings(job: BaseJob) -> dict[str, Any]:
+    return job.model_dump(mode="json", exclude_unset=True)
+
+
 class Jobs:
     """The jobs of the cluster whose dashboard is at `address`. Ray finds its token by itself."""
 
     def __init__(self, address: str | None = None) -> None:
-        self.address = (address or os.environ.get(_ADDRESS) or "http://127.0.0.1:8265").rstrip("/")
+        self.address = (address or os.environ.get(_ADDRESS_VARIABLE) or "http://127.0.0.1:8265").rstrip("/")
         if not re.match(r"https?://", self.address):
             raise UserError("--address should be the URL of Ray's dashboard, such as http://127.0.0.1:8265.")
         from ray.job_submission import JobSubmissionClient
 
         bypass_proxy_on_loopback()
-        with self._plain_words(), environment({_ADDRESS: self.address}):  # Else RAY_ADDRESS would win over ours.
+        # Without this variable, RAY_ADDRESS would win over the address that the client is given.
+        with self._explaining_errors(), environment({_ADDRESS_VARIABLE: self.address}):
             self.client = JobSubmissionClient(self.address)
 
     def submit(self, command: str, files: Mapping[str, str]) -> RayJob:
         name = json.loads(files["job.yaml"]).get("name", "run")
-        with tempfile.TemporaryDirectory() as folder, self._plain_words(), _without_chatter():
+        with tempfile.TemporaryDirectory() as folder, self._explaining_errors(), _without_info_logs():
             for file, text in files.items():
                 Path(folder, file).write_text(text, encoding="utf-8")
             job_id = self.client.submit_job(
@@ -115,16 +136,16 @@ class Jobs:
         return self.get(job_id)
 
     def get(self, job_id: str) -> RayJob:
-        with self._plain_words():
+        with self._explaining_errors():
             return RayJob.of(self.client.get_job_info(job_id))
 
     def list(self) -> list[RayJob]:
-        with self._plain_words():
-            jobs = [RayJob.of(one) for one in self.client.list_jobs() if one.submission_id]
+        with self._explaining_errors():
+            jobs = [RayJob.of(details) for details in self.client.list_jobs() if details.submission_id]
         return sorted(jobs, key=lambda job: job.started)
 
     def logs(self, job_id: str) -> str:
-        with self._plain_words():
+        with self._explaining_errors():
             return self.client.get_job_logs(job_id)
 
     def follow(self, job_id: str, write: Callable[[str], object] | None = None) -> RayJob:
@@ -132,7 +153,7 @@ class Jobs:
         from xlm_platform.runtime.job_log import tail_log
 
         write = write or sys.stderr.write
-        self.get(job_id)
+        self.get(job_id)  # An unknown id is refused here.
         written = 0
         while True:
             for text in tail_log(self.client, job_id, skip=written):
@@ -150,14 +171,16 @@ class Jobs:
         return job
 
     def stop(self, job_id: str) -> RayJob:
-        """Waits while the job saves."""
-        with self._plain_words():
+        """Ask a job to stop, and wait while it saves."""
+        with self._explaining_errors():
             self.client.stop_job(job_id)
         return self.wait(job_id)
 
     def wait(self, job_id: str) -> RayJob:
-        while (job := self.get(job_id)).exit_code is None:
+        job = self.get(job_id)
+        while job.exit_code is None:
             time.sleep(0.5)
+            job = self.get(job_id)
         return job
 
     def _get_when_reachable(self, job_id: str) -> RayJob:
@@ -170,7 +193,7 @@ class Jobs:
         return self.get(job_id)
 
     def _explain_missing_token(self) -> UserError:
-        """Ray's client stops for want of a token before it has asked anyone. So ask, without one."""
+        """Ask the server whether it wants a token. Ray's client stops for want of one before it has asked."""
         import requests
 
         address = without_secrets(self.address)
@@ -193,7 +216,8 @@ class Jobs:
         )
 
     @contextmanager
-    def _plain_words(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turn what Ray's client raises into a UserError that says what to do."""
         from ray.exceptions import AuthenticationError
 
         try:
@@ -205,12 +229,13 @@ class Jobs:
         except RuntimeError as error:
             from_a_gateway = re.search(r"status code 50[234]", str(error))
             kind = Unreachable if from_a_gateway else UserError
-            raise kind(without_secrets(f"Ray at {self.address} says: {str(error).strip().splitlines()[-1]}")) from None
+            last_line = str(error).strip().splitlines()[-1]
+            raise kind(without_secrets(f"Ray at {self.address} says: {last_line}")) from None
 
 
 @contextmanager
-def _without_chatter() -> Iterator[None]:
-    """Several of Ray's loggers tell of each folder that they upload."""
+def _without_info_logs() -> Iterator[None]:
+    """Silence all loggers up to INFO, since several of Ray's tell of each folder that they upload."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.INFO))
     try:

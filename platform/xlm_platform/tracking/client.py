@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -22,25 +23,28 @@ QUIET = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}  # Else four minutes a call.
+# Without these, a call to a server that is away takes four minutes.
+_FAIL_FAST = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 
 
 @dataclass(frozen=True)
 class _OpenRun:
+    """What MLflow has of a run already, so that none of it is sent again."""
+
     id: str
     experiment: str
     parameters: set[str]
-    last_steps: dict[str, int]
+    last_steps: dict[str, int]  # By metric.
 
 
 def _set_variables() -> None:
     bypass_proxy_on_loopback()
-    for variable, value in (QUIET | _IMPATIENT).items():
+    for variable, value in (QUIET | _FAIL_FAST).items():
         os.environ.setdefault(variable, value)
 
 
 def warm_up(uri: str) -> None:
-    """Imports MLflow and makes its database, which takes seconds. `RunClient` says what is wrong, if anything is."""
+    """Import MLflow and make its database, which takes seconds. Errors are left for `RunClient` to report."""
     _set_variables()
     with suppress(Exception):
         _open_client(uri)
@@ -54,12 +58,13 @@ def _open_client(uri: str) -> Any:
 
 
 def is_transient(error: Exception) -> bool:
-    """As against a refusal, which would only be repeated."""
+    """Tell whether a call that failed with this error may succeed if it is tried again."""
     from mlflow import MlflowException
 
-    return isinstance(error, MlflowException) and (
-        error.get_http_status_code() in (408, 429) or error.get_http_status_code() >= 500
-    )
+    if not isinstance(error, MlflowException):
+        return False
+    status = error.get_http_status_code()
+    return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500
 
 
 def is_refusal(error: Exception) -> bool:
@@ -70,18 +75,27 @@ def is_refusal(error: Exception) -> bool:
 
 
 class RunClient:
-    """A method's first argument is the key of a child run, or None for the run itself."""
+    """MLflow's client, bound to one run.
+
+    Each method that records something takes first the key of a child run, or None for the run itself. The outbox
+    stores the other arguments by position, so their order must stay.
+    """
 
     def __init__(self, uri: str, storage: Location, experiment: str, name: str, run_id: str | None) -> None:
-        """A new run needs the server now, so that a wrong address shows. One that is reopened does without it."""
+        """Reopen the run `run_id`, or make a new one if there is none or it is gone.
+
+        A new run needs the server now, so that a wrong address shows. A run that is reopened does without it.
+        """
         _set_variables()
         from mlflow import MlflowException
 
-        self.uri, self.run_id = uri, run_id or ""
-        self._open: dict[str | None, _OpenRun] = {}
+        self.uri = uri
+        self.run_id = run_id or ""
+        self._open_runs: dict[str | None, _OpenRun] = {}
         try:
-            if not (run_id and self._exists()):
-                self.run_id = self.client.create_run(self._experiment(storage, experiment), run_name=name).info.run_id
+            if not run_id or not self._exists():
+                experiment_id = self._experiment_id(storage, experiment)
+                self.run_id = self.client.create_run(experiment_id, run_name=name).info.run_id
         except DamagedDatabase:
             pass  # The outbox says so, and keeps the records.
         except (MlflowException, ImportError) as error:  # A database may lack its driver.
@@ -100,6 +114,7 @@ class RunClient:
             return False
 
     def start(self, child: str | None, name: str) -> None:
+        """Mark a run as running. A child run is made first, if it is new."""
         if child and not self._children(f"tags.trial = '{child}'"):
             tags = {"mlflow.parentRunId": self.run_id, "trial": child}
             self.client.create_run(self._run(None).experiment, tags=tags, run_name=name)
@@ -111,19 +126,22 @@ class RunClient:
         self.client.set_terminated(self._run(child).id, status)
 
     def end_children(self, _: None, statuses: dict[str, str]) -> None:
+        """End the children that are still running, with the status that is given for their key, or else KILLED."""
         for run in self._children("attributes.status = 'RUNNING'"):
-            self.client.set_terminated(run.info.run_id, statuses.get(run.data.tags.get("trial"), "KILLED"))
+            key = run.data.tags.get("trial")
+            self.client.set_terminated(run.info.run_id, statuses.get(key, "KILLED"))
 
-    def parameters(self, child: str | None, values: dict[str, str]) -> None:
-        """MLflow's parameters cannot change, so a reopened run keeps those that it has."""
+    def log_parameters(self, child: str | None, values: dict[str, str]) -> None:
+        """Log the parameters that the run does not have yet. MLflow does not let the others change."""
         from mlflow.entities import Param
 
         run = self._run(child)
-        self.client.log_batch(run.id, params=[Param(*item) for item in values.items() if item[0] not in run.parameters])
+        new = [Param(key, value) for key, value in values.items() if key not in run.parameters]
+        self.client.log_batch(run.id, params=new)
         run.parameters.update(values)
 
-    def metrics(self, child: str | None, step: int, milliseconds: int, values: dict[str, str]) -> None:
-        """Steps that are done again after a rollback are left out, or the charts would hold them twice."""
+    def log_metrics(self, child: str | None, step: int, milliseconds: int, values: dict[str, str]) -> None:
+        """Log a step's metrics. A step that is done again after a rollback is left out, or it would show twice."""
         from mlflow.entities import Metric
 
         run = self._run(child)
@@ -131,41 +149,47 @@ class RunClient:
         self.client.log_batch(run.id, metrics=[Metric(key, float(values[key]), milliseconds, step) for key in new])
         run.last_steps.update(dict.fromkeys(new, step))
 
-    def files(self, child: str | None, name: str, write: Callable[[Path], None]) -> None:
+    def log_files(self, child: str | None, name: str, write: Callable[[Path], None]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder))
             self.client.log_artifacts(self._run(child).id, folder, name)
 
-    def text(self, child: str | None, path: str, text: str) -> None:
+    def log_text(self, child: str | None, path: str, text: str) -> None:
         self.client.log_text(self._run(child).id, text, path)
 
-    def checkpoint(self, _: None, location: str, step: int) -> None:
+    def log_checkpoint(self, _: None, location: str, step: int) -> None:
+        """Log a checkpoint as a model that holds no files, and whose tags say where it lies."""
         tags = {"uri": location, "step": str(step), "pruned": "false", "mlflow.model.isExternal": "true"}
-        if logged := self._models(f"name = 'checkpoint-{step}' AND status = 'READY'"):
+        logged = self._models(f"name = 'checkpoint-{step}' AND status = 'READY'")
+        if logged:
             self.client.set_logged_model_tags(logged[0].model_id, tags)
         else:
-            self._log_model(f"checkpoint-{step}", step, tags, None)
+            self._create_model(f"checkpoint-{step}", step, tags, folder=None)
 
     def registered_steps(self) -> set[int]:
+        """Return the steps of this run's checkpoints and models that are in the model registry."""
         versions = self.client.search_model_versions(f"run_id = '{self.run_id}'")
-        ids = {version.model_id or version.source.removeprefix("models:/") for version in versions}
-        if not ids:
+        registered_ids = {version.model_id or version.source.removeprefix("models:/") for version in versions}
+        if not registered_ids:
             return set()
         models = [*self._models("tags.pruned = 'false'"), *self._models("name = 'model'")]
-        return {int(model.tags["step"]) for model in models if model.model_id in ids}
+        return {int(model.tags["step"]) for model in models if model.model_id in registered_ids}
 
-    def pruned(self, _: None, steps: list[int]) -> None:
+    def mark_pruned(self, _: None, steps: list[int]) -> None:
         for model in self._models("tags.pruned = 'false'"):
             if int(model.tags["step"]) in steps:
                 self.client.set_logged_model_tags(model.model_id, {"pruned": "true"})
 
-    def model(self, _: None, step: int, write: Callable[[Path], None]) -> None:
-        if not self._models(f"name = 'model' AND tags.step = '{step}' AND status = 'READY'"):
-            with tempfile.TemporaryDirectory() as folder:
-                write(Path(folder, "model"))
-                self._log_model("model", step, {"step": str(step)}, Path(folder, "model"))
+    def log_model(self, _: None, step: int, write: Callable[[Path], None]) -> None:
+        """Log the folder that `write` makes as the model of a step, unless that step has one already."""
+        if self._models(f"name = 'model' AND tags.step = '{step}' AND status = 'READY'"):
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "model")
+            write(folder)
+            self._create_model("model", step, {"step": str(step)}, folder)
 
-    def _log_model(self, name: str, step: int, tags: dict[str, str], folder: Path | None) -> None:
+    def _create_model(self, name: str, step: int, tags: dict[str, str], folder: Path | None) -> None:
         from mlflow.entities import LoggedModelOutput
 
         model_id = self.client.create_logged_model(self._run(None).experiment, name, self.run_id, tags).model_id
@@ -175,25 +199,33 @@ class RunClient:
         self.client.log_outputs(self.run_id, [LoggedModelOutput(model_id, step)])
 
     def _models(self, condition: str) -> list[Any]:
-        query = [self._run(None).experiment], f"source_run_id = '{self.run_id}' AND {condition}"
-        found = [*(page := self.client.search_logged_models(*query))]
+        """Find this run's logged models that meet a condition, on all pages of the results."""
+        experiments = [self._run(None).experiment]
+        query = f"source_run_id = '{self.run_id}' AND {condition}"
+        page = self.client.search_logged_models(experiments, query)
+        models = list(page)
         while page.token:
-            found += (page := self.client.search_logged_models(*query, page_token=page.token))
-        return found
+            page = self.client.search_logged_models(experiments, query, page_token=page.token)
+            models += page
+        return models
 
     def _children(self, condition: str) -> list[Any]:
         query = f"tags.mlflow.parentRunId = '{self.run_id}' AND {condition}"
         return self.client.search_runs([self._run(None).experiment], query)
 
     def _run(self, child: str | None) -> _OpenRun:
-        if child not in self._open:
+        if child not in self._open_runs:
             run = self._children(f"tags.trial = '{child}'")[0] if child else self.client.get_run(self.run_id)
-            steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-            self._open[child] = _OpenRun(run.info.run_id, run.info.experiment_id, set(run.data.params), steps)
-        return self._open[child]
+            self._open_runs[child] = _OpenRun(
+                id=run.info.run_id,
+                experiment=run.info.experiment_id,
+                parameters=set(run.data.params),
+                last_steps={metric.key: metric.step for metric in run.data.to_proto().metrics},
+            )
+        return self._open_runs[child]
 
     def _exists(self) -> bool:
-        """Not if the run was deleted or is in another store."""
+        """Tell whether this store has the run, and it has not been deleted."""
         from mlflow import MlflowException
 
         try:
@@ -203,7 +235,8 @@ class RunClient:
                 raise
             return False
 
-    def _experiment(self, storage: Location, name: str) -> str:
+    def _experiment_id(self, storage: Location, name: str) -> str:
+        """Find the experiment with that name, and make it if there is none."""
         from mlflow import MlflowException
 
         if not self.client.get_experiment_by_name(name):

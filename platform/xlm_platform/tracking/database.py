@@ -31,17 +31,20 @@ class DamagedDatabase(Damaged):
 
 
 def tracking_uri(job: BaseJob) -> str:
-    if uri := job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI"):
-        return with_escaped_password(uri)
-    if not (storage := job.root).is_local:
+    """Return the URI that the job or the environment names, or else that of the database in the job's storage."""
+    named = job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if named:
+        return with_escaped_password(named)
+    storage = job.root
+    if not storage.is_local:
         raise UserError(
             f"MLflow's database cannot live on {storage}. Set tracking.uri to a server or to sqlite:///FILE."
         )
-    return own_database(job)
+    return default_database(storage)
 
 
-def own_database(job: BaseJob) -> str:
-    return f"{SQLITE}{url_escaped(job.root.path)}/{DATABASE}"
+def default_database(storage: Location) -> str:
+    return f"{SQLITE}{url_escaped(storage.path)}/{DATABASE}"
 
 
 def artifact_location(storage: Location) -> str:
@@ -53,13 +56,15 @@ def database_file(uri: str) -> Path | None:
     """Return the file that a URI names, if it is SQLite's."""
     if not uri.startswith(SQLITE):
         return None
-    return Path(unquote(uri.removeprefix(SQLITE).partition("?")[0])).absolute()
+    escaped_path, _, _ = uri.removeprefix(SQLITE).partition("?")
+    return Path(unquote(escaped_path)).absolute()
 
 
 @contextmanager
 def opening_database(uri: str) -> Iterator[None]:
     """Make a SQLite database that is not there yet. Raise DamagedDatabase if it, or the block, cannot open it."""
-    if not (file := database_file(uri)):
+    file = database_file(uri)
+    if not file:
         yield
         return
     from mlflow import MlflowException
@@ -80,16 +85,17 @@ def opening_database(uri: str) -> Iterator[None]:
 
 
 def _make_database(file: Path) -> None:
-    """MLflow's migrations take seconds, and a database in which they were cut short never opens again.
+    """Make a new database elsewhere, and let it appear whole or not at all.
 
-    So it is made elsewhere, and appears whole or not at all. Of two commands that make it at once, the first wins.
+    MLflow's migrations take seconds, and a database in which they were cut short never opens again. Of two commands
+    that make it at once, the first wins.
     """
     from mlflow import MlflowClient
 
     file.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory() as elsewhere,
-        tempfile.TemporaryDirectory(".partial", ".", file.parent) as beside,
+        tempfile.TemporaryDirectory(suffix=".partial", prefix=".", dir=file.parent) as beside,
     ):
         MlflowClient(f"{SQLITE}{url_escaped(elsewhere)}/{DATABASE}")
         whole = Path(shutil.copy(Path(elsewhere, DATABASE), beside))
@@ -101,33 +107,57 @@ def _make_database(file: Path) -> None:
 
 
 def follow_move(uri: str) -> None:
-    """MLflow stores absolute paths, and has no call that changes them. After a storage has been moved or copied, it
-    would go on reading and writing artifacts in the old place."""
+    """Update the paths in a SQLite database whose storage has been moved or copied.
+
+    MLflow stores absolute paths, and has no call that changes them. It would go on reading and writing artifacts in
+    the old place.
+    """
     file = database_file(uri)
-    if not (file and file.is_file()):
+    if not file or not file.is_file():
         return
     # MLflow says what is wrong with a database, and a read-only one can still be looked at.
     with suppress(sqlite3.Error), closing(sqlite3.connect(file, timeout=30)) as database, database:
-        for old in _old_places(database, file.parent):
+        for old_storage in _old_storages(database, file.parent):
             _forget_artifact_places()
-            folders = [folder for folder in file.parent.iterdir() if folder.is_dir() and folder.name != ARTIFACTS]
-            moved = [{"old": f"{unquote(old)}/{folder.name}", "new": str(folder)} for folder in folders]
-            moved.append({"old": f"{old}/{ARTIFACTS}", "new": url_escaped(str(file.parent / ARTIFACTS))})
-            for table, column in _COLUMNS_WITH_PATHS:
-                database.executemany(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE instr({column} || '/', :old || '/') = 1",
-                    moved,
-                )
+            _replace_prefixes(database, _moved_folders(old_storage, file.parent))
 
 
-def _old_places(database: sqlite3.Connection, here: Path) -> set[str]:
-    """Of runs whose artifacts are now beside the database. Other storages may use it too, and keep theirs."""
-    parts = (uri.rpartition(f"/{ARTIFACTS}/") for [uri] in database.execute("SELECT artifact_uri FROM runs"))
-    return {old for old, _, inner in parts if old and unquote(old) != str(here) and (here / ARTIFACTS / inner).exists()}
+def _old_storages(database: sqlite3.Connection, storage: Path) -> set[str]:
+    """Find where the runs were made whose artifacts now lie in `storage`, beside the database.
+
+    Other storages may use this database too. Their artifacts are not here, so their paths stay.
+    """
+    old_storages = set()
+    for [artifact_uri] in database.execute("SELECT artifact_uri FROM runs"):
+        recorded_storage, _, run_folder = artifact_uri.rpartition(f"/{ARTIFACTS}/")
+        is_elsewhere = recorded_storage and unquote(recorded_storage) != str(storage)
+        if is_elsewhere and (storage / ARTIFACTS / run_folder).exists():
+            old_storages.add(recorded_storage)
+    return old_storages
+
+
+def _moved_folders(old_storage: str, storage: Path) -> dict[str, str]:
+    """Map the old path of each folder in the storage to its new one. Only the artifacts' is escaped as in a URL."""
+    moved = {}
+    for folder in storage.iterdir():
+        if folder.is_dir() and folder.name != ARTIFACTS:
+            moved[f"{unquote(old_storage)}/{folder.name}"] = str(folder)
+    moved[f"{old_storage}/{ARTIFACTS}"] = url_escaped(str(storage / ARTIFACTS))
+    return moved
+
+
+def _replace_prefixes(database: sqlite3.Connection, moved: dict[str, str]) -> None:
+    """Rewrite each stored path that is one of the old folders, or lies below one."""
+    parameters = [{"old": old, "new": new} for old, new in moved.items()]
+    for table, column in _COLUMNS_WITH_PATHS:
+        database.executemany(
+            f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+            f"WHERE instr({column} || '/', :old || '/') = 1",
+            parameters,
+        )
 
 
 def _forget_artifact_places() -> None:
-    """A process that has used MLflow remembers them by the run's id."""
+    """Clear MLflow's memory of where each run's artifacts lie, if this process has used MLflow."""
     if loaded := sys.modules.get("mlflow.tracking._tracking_service.utils"):
         loaded._artifact_repos_cache.clear()

@@ -20,11 +20,16 @@ from xlm_platform.tracking.database import database_file, follow_move, opening_d
 
 
 def serve_ui(job: BaseJob, port: int, on_ready: Callable[[str], object]) -> None:
-    """Until this process is interrupted."""
-    if (uri := tracking_uri(job)).startswith("http"):
+    """Serve the job's MLflow records until this process is interrupted, and give `on_ready` the UI's address.
+
+    A job that uses a tracking server has its UI there, so nothing is started.
+    """
+    uri = tracking_uri(job)
+    if uri.startswith("http"):
         on_ready(without_secrets(uri))
         return
-    if (file := database_file(uri)) and not file.exists():
+    file = database_file(uri)
+    if file and not file.exists():
         raise UserError(f"There is no MLflow database at {file}. Give the job file or its storage folder.")
     with opening_database(uri):
         follow_move(uri)
@@ -35,7 +40,7 @@ def serve_ui(job: BaseJob, port: int, on_ready: Callable[[str], object]) -> None
 
 @contextmanager
 def mlflow_server(uri: str, port: int, options: Sequence[str] = ()) -> Iterator["subprocess.Popen[bytes]"]:
-    """It listens by the time that the block begins."""
+    """Run an MLflow server until the block ends. It listens by the time that the block begins."""
     if is_listening(port):
         raise UserError(f"Port {port} is in use. Choose another with --port.")
     bypass_proxy_on_loopback()
@@ -51,7 +56,7 @@ def mlflow_server(uri: str, port: int, options: Sequence[str] = ()) -> Iterator[
                 time.sleep(0.2)
             if server.poll() is None:
                 yield server
-            if server.poll() is not None:
+            if server.poll() is not None:  # It failed to start, or stopped during the block.
                 output = without_secrets(Path(log.name).read_text(errors="replace"))
                 raise UserError(f"MLflow's server stopped. Its last words were:\n{output[-2000:].strip()}")
         finally:
