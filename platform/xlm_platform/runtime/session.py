@@ -174,8 +174,8 @@ def _mapped_dataset(function: Callable[[Item], Result], items: Sequence[Item], m
         return {"result": [pickle.dumps(result) for result in results]}
 
     rows = [{"item": pickle.dumps(item)} for item in items]
-    dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks))
-    dataset = dataset.map_batches(task, batch_size=None)
+    inputs = ray.data.from_items(rows, override_num_blocks=min(len(rows), most_tasks))
+    dataset = inputs.map_batches(task, batch_size=None)
     dataset.context.enable_progress_bars = False
     dataset.context.execution_options.preserve_order = True
     dataset.context.execution_no_progress_timeout_s = -1  # One large file is one long task.
