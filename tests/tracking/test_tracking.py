@@ -18,6 +18,7 @@ from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 
 from tests.train.helpers import launch
 from xlm_models.errors import UserError
+from xlm_platform.launch.wire import Rank
 from xlm_platform.settings.base import BaseJob
 from xlm_platform.settings.load import load_job
 from xlm_platform.storage.location import Location
@@ -133,7 +134,7 @@ def test_neither_a_slow_call_nor_a_refused_one_holds_anything_up(job, client):
 def trained_with_retention(run, tracker, after_save=lambda step: None):
     """As `xlm train` records a run and prunes it. Returns the steps that are left."""
     with Retention(run, tracker, 0) as retention:
-        for event in work(run, None, torch.device("cpu")):
+        for event in work(run, None, Rank(torch.device("cpu"))):
             log_event(tracker, run, event)
             if isinstance(event, Saved):
                 retention.prune_after(event.step)
