@@ -31,8 +31,9 @@ class Inputs(Generic[Array]):
         return self.map(lambda array: array[which])
 
     def split(self, parts: int) -> Iterator[Self]:
+        """Cut the rows into `parts` batches of nearly equal size."""
         count = len(self.tokens)  # type: ignore[arg-type]
-        return (self.rows(slice(part * count // parts, (part + 1) * count // parts)) for part in range(parts))
+        return (self.rows(part) for part in even_slices(count, parts))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +44,21 @@ class Batch(Inputs[Array]):
     objective: str = "mlm"
 
 
+def even_slices(count: int, parts: int) -> list[slice]:
+    """Cut `count` items into `parts` runs of neighbours, whose sizes differ by one at most."""
+    return [slice(part * count // parts, (part + 1) * count // parts) for part in range(parts)]
+
+
 def padded(rows: Sequence[Sequence[Any]], value: Any) -> np.ndarray:
+    """Stack the rows, and fill the end of each shorter one with `value`."""
     longest = max(map(len, rows))
-    return np.array([[*row, *[value] * (longest - len(row))] for row in rows])
+    return np.array([list(row) + [value] * (longest - len(row)) for row in rows])
 
 
 def in_groups(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Indices, longest first, in groups of about `tokens` tokens when padded."""
-    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
+    """Yield the rows' indices, longest first, in groups that hold about `tokens` tokens when padded."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
     while start < len(order):
         end = start + max(1, tokens // lengths[order[start]])
         yield order[start:end]

@@ -13,10 +13,13 @@ VocabularyKind = Literal["unigram", "bpe"]
 Layout = Literal["xlm", "xlm-r", "xlm-r-xl", "modern"]
 
 # The most logits alive at once. Each chunk reads and writes the whole [V, W] gradient, so small chunks are slow.
-CPU_LOGITS, GPU_LOGITS = 3 << 24, 1 << 29
+CPU_LOGITS = 3 << 24
+GPU_LOGITS = 1 << 29
 
 # Beyond these sizes a forward and backward pass takes more memory and gains no speed.
-CPU_PASS_TOKENS, CPU_PASS_BYTES, GPU_PASS_TOKENS = 4096, 5 << 29, 65536
+CPU_PASS_TOKENS = 4096
+CPU_PASS_BYTES = 5 << 29
+GPU_PASS_TOKENS = 65536
 
 # ModernBERT's own values, and the defaults of transformers 4 and 5. Version 5 drops version 4's thetas when it saves a
 # model, so only a model with these stays the same through that.
@@ -89,10 +92,11 @@ class EncoderConfig:
 
     @property
     def causal(self) -> bool:
-        """Whether it has only ever looked to the left."""
+        """Tell whether the model was trained with CLM alone, and so has only ever looked to the left."""
         return self.objectives == ("clm",)
 
     def for_task(self, task: Task, dropout: float | None) -> "EncoderConfig":
+        """Return the config of this encoder with a head for the task. A dropout of None keeps the present one."""
         return replace(self, task=task, headless=False, dropout=self.dropout if dropout is None else dropout)
 
     def require_language_head(self, name: str) -> None:
@@ -109,6 +113,7 @@ class EncoderConfig:
             )
 
     def language_row(self, code: str | None) -> int:
+        """Return the index of a language's embedding, or raise if the model has none for it."""
         if code not in self.languages:
             problem = "needs the text's language" if code is None else f"has none for {code}"
             raise UserError(
@@ -119,54 +124,68 @@ class EncoderConfig:
 
     @property
     def embedding_parameters(self) -> int:
-        return (self.vocab_size + len(self.languages) + (0 if self.modern else self.max_len)) * self.width
+        positions = 0 if self.modern else self.max_len
+        return (self.vocab_size + len(self.languages) + positions) * self.width
 
     @property
     def parameters(self) -> int:
-        head = self._head_layers
-        matrices = self.layers * self._block_matrices + head * self.width**2
-        gains = (2 * self.layers + 1 + head) * self.width
-        biases = 0 if self.modern else gains + self.layers * (5 * self.width + self.ffn_width) + head * self.width
-        return self.embedding_parameters + matrices + gains + biases + self.vocab_size
+        matrices = self.layers * self._block_matrices + self._head_layers * self.width**2
+        norms = 2 * self.layers + 1 + self._head_layers
+        gains = norms * self.width
+        biases = self.vocab_size  # Every layout has the output's bias.
+        if not self.modern:
+            block_biases = 5 * self.width + self.ffn_width
+            biases += norms * self.width + self.layers * block_biases + self._head_layers * self.width
+        return self.embedding_parameters + matrices + gains + biases
 
     @property
     def _head_layers(self) -> int:
-        return int(self.layout != "xlm")
+        """Count the dense layers before the output projection."""
+        return 0 if self.layout == "xlm" else 1
 
     @property
     def _block_matrices(self) -> int:
-        return 4 * self.width**2 + (3 if self.modern else 2) * self.width * self.ffn_width
+        """Count the weights in one block's matrices."""
+        ffn_matrices = 3 if self.modern else 2
+        return 4 * self.width**2 + ffn_matrices * self.width * self.ffn_width
 
     def flops_per_token(self, seq_len: int, target_rate: float) -> float:
-        """Forward and backward matmuls that a step really does, at 6 FLOPs a weight.
+        """Count the FLOPs of the forward and backward matmuls that a step really does, at 6 for each weight.
 
         The head, and all of the last block but its keys and values, run on the targets alone.
         """
         block = self._block_matrices + 2 * seq_len * self.width
         keys_values = 2 * self.width**2
         head = self._head_layers * self.width**2 + self.width * self.vocab_size
-        return 6 * ((self.layers - 1) * block + keys_values + target_rate * (block - keys_values + head))
+        on_every_token = (self.layers - 1) * block + keys_values
+        on_targets = block - keys_values + head
+        return 6 * (on_every_token + target_rate * on_targets)
 
     @property
     def state_bytes(self) -> int:
-        """Weights, gradients and Adam's two moments, all in fp32."""
+        """Return the size of the weights, the gradients and Adam's two moments, all in fp32."""
         return 16 * self.parameters
 
     def shard_bytes(self, shards: int) -> int:
-        """The same on each rank. Under FSDP the embeddings and their gradients are whole during a pass."""
-        return self.state_bytes // shards + (16 * self.embedding_parameters if shards > 1 else 0)
+        """Return the size of one rank's state. Under FSDP the embeddings and their gradients are whole in a pass."""
+        whole_embeddings = 16 * self.embedding_parameters if shards > 1 else 0
+        return self.state_bytes // shards + whole_embeddings
 
     def activation_bytes(self, seq_len: int, *, gpu: bool, recompute: bool = False) -> int:
-        """An estimate of what one row keeps for the backward pass."""
-        block = (2.5 if gpu else 4) * (9 * self.width + (4 if self.modern else 2) * self.ffn_width)
+        """Estimate how many bytes one row keeps for the backward pass."""
+        bytes_per_value = 2.5 if gpu else 4
+        ffn_values = (4 if self.modern else 2) * self.ffn_width
+        block_bytes = bytes_per_value * (9 * self.width + ffn_values)  # For one token.
         if not gpu and self.dropout:  # No fused kernel: the attention weights are kept.
-            block += 5 * self.heads * seq_len
-        return int(seq_len * (block + 4 * self.width * self.layers if recompute else block * self.layers))
+            block_bytes += 5 * self.heads * seq_len
+        if recompute:  # Each block keeps only its input, and one block at a time is run again.
+            return int(seq_len * (block_bytes + 4 * self.width * self.layers))
+        return int(seq_len * (block_bytes * self.layers))
 
     def micro_batch(self, seq_len: int, gpu_bytes: int | None, recompute: bool = False, shards: int = 1) -> int:
-        """The most rows worth passing at once. On a CPU it depends on the shapes alone, so that runs repeat."""
-        row = self.activation_bytes(seq_len, gpu=gpu_bytes is not None, recompute=recompute)
+        """Return the most rows worth passing at once. On a CPU only the shapes decide it, so that runs repeat."""
+        row_bytes = self.activation_bytes(seq_len, gpu=gpu_bytes is not None, recompute=recompute)
         if gpu_bytes is None:
-            return max(1, min(CPU_PASS_TOKENS // seq_len, CPU_PASS_BYTES // row))
-        free = gpu_bytes - 1.25 * self.shard_bytes(shards)
-        return max(1, min(GPU_PASS_TOKENS // seq_len, int(0.7 * free / row)))
+            return max(1, min(CPU_PASS_TOKENS // seq_len, CPU_PASS_BYTES // row_bytes))
+        free_bytes = gpu_bytes - 1.25 * self.shard_bytes(shards)
+        return max(1, min(GPU_PASS_TOKENS // seq_len, int(0.7 * free_bytes / row_bytes)))

@@ -4,13 +4,14 @@ PyTorch's CPU dropout draws one double for each element on one thread, and its f
 Here one 64-bit draw decides four elements. GPUs and compiled code use PyTorch's own kernels.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_LEVELS = 1 << 16
+_LEVELS = 1 << 16  # The values that an element's 16 random bits can take.
 
 
 def eager_on_cpu(x: Tensor) -> bool:
@@ -18,15 +19,17 @@ def eager_on_cpu(x: Tensor) -> bool:
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
-    if p and eager_on_cpu(x):
+    if not p:
+        return x
+    if eager_on_cpu(x):
         return _Dropout.apply(x, p)
-    return F.dropout(x, p) if p else x
+    return F.dropout(x, p)
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, p: float, causal: bool = False
 ) -> Tensor:
-    """softmax(QKᵀ / √d) V on [rows, heads, length, d]. `visible` broadcasts to [rows, heads, queries, keys]."""
+    """Compute softmax(QKᵀ / √d) V on [rows, heads, length, d]. `visible` broadcasts to [rows, heads, queries, keys]."""
     if p and eager_on_cpu(query) and query.dtype == torch.float32:
         if causal:
             visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
@@ -35,15 +38,17 @@ def attention(
 
 
 def _draw_keep(shape: torch.Size, p: float) -> tuple[Tensor, float]:
-    """A mask of bytes that are 0 with probability p (to the nearest 2^-16), and the scale that keeps the mean."""
-    dropped = min(round(p * _LEVELS), _LEVELS - 1)
-    words = torch.empty(-(-shape.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    draws = words.numpy().view("uint16")[: shape.numel()]
-    keep = torch.from_numpy((draws >= dropped).view("uint8"))  # NumPy's comparison is vectorised, PyTorch's is not.
-    return keep.view(shape), _LEVELS / (_LEVELS - dropped)
+    """Return a mask of bytes that are 0 with probability p (to the nearest 2^-16), and the scale to keep the mean."""
+    dropped_levels = min(round(p * _LEVELS), _LEVELS - 1)
+    random_bits = torch.empty(math.ceil(shape.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = random_bits.numpy().view("uint16")[: shape.numel()]
+    # NumPy's comparison is vectorised, and PyTorch's is not.
+    keep = torch.from_numpy((draws >= dropped_levels).view("uint8"))
+    return keep.view(shape), _LEVELS / (_LEVELS - dropped_levels)
 
 
 def _masked(x: Tensor, keep: Tensor, scale: float) -> Tensor:
+    """Compute scale × x ⊙ keep with a single new tensor."""
     out = keep.to(x.dtype)
     return torch.addcmul(x.new_zeros(()), x, out, value=scale, out=out)
 
@@ -61,12 +66,14 @@ class _Dropout(torch.autograd.Function):
 
 
 class _Attention(torch.autograd.Function):
-    """Keeps 5 bytes for each attention weight where autograd would keep 12."""
+    """This attention keeps 5 bytes for each attention weight, where autograd would keep 12."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, p: float) -> Tensor:
-        query, key, value = query.contiguous() * query.shape[-1] ** -0.5, key.contiguous(), value.contiguous()
-        weights = query @ key.mT
+        query = query.contiguous() * query.shape[-1] ** -0.5
+        key = key.contiguous()
+        value = value.contiguous()
+        weights = query @ key.mT  # [rows, heads, queries, keys]
         if visible is not None:
             weights += torch.where(visible, 0.0, -torch.inf)
         torch.softmax(weights, -1, out=weights)
@@ -81,6 +88,8 @@ class _Attention(torch.autograd.Function):
         kept = _masked(weights, keep, ctx.scale)
         grad_value = kept.mT @ grad
         # Through dropout and softmax at once: with g = kept ⊙ (grad Vᵀ), the scores' gradient is g - weights Σg.
-        scores = (grad @ value.mT).mul_(kept)
-        scores.addcmul_(weights, scores.sum(-1, keepdim=True), value=-1)
-        return (scores @ key).mul_(query.shape[-1] ** -0.5), scores.mT @ query, grad_value, None, None
+        grad_scores = (grad @ value.mT).mul_(kept)
+        grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
+        grad_query = (grad_scores @ key).mul_(query.shape[-1] ** -0.5)
+        grad_key = grad_scores.mT @ query
+        return grad_query, grad_key, grad_value, None, None

@@ -21,21 +21,25 @@ def linear(config: EncoderConfig, inputs: int, outputs: int) -> nn.Linear:
 
 
 def select(x: Tensor, positions: Tensor | None) -> Tensor:
-    """[B, L, W] to [B, T, W] at `positions` [B, T]; all of x if there are none."""
-    return x if positions is None else x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1]))
+    """Pick the states [B, T, W] at `positions` [B, T] from x [B, L, W]. With no positions, return all of x."""
+    if positions is None:
+        return x
+    return x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1]))
 
 
 def rotate(x: Tensor, places: Tensor, theta: float) -> Tensor:
-    """RoPE on [B, L, heads, D]: features i and i + D/2 turn by place × θ^(-2i/D). `places` is [B or 1, L]."""
+    """Apply RoPE to [B, L, heads, D]: features i and i + D/2 turn by place × θ^(-2i/D). `places` is [B or 1, L]."""
     half = x.shape[-1] // 2
-    angles = places[..., None, None] * theta ** (-torch.arange(half, device=x.device) / half)
-    cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=-1)
+    frequencies = theta ** (-torch.arange(half, device=x.device) / half)  # [D/2]
+    angles = places[..., None, None] * frequencies  # [B or 1, L, 1, D/2]
+    cos = angles.cos().repeat(1, 1, 1, 2)
+    sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
     return torch.addcmul(x * cos, x.roll(half, dims=-1), sin).to(x.dtype)
 
 
 @dataclass(frozen=True)
 class View:
-    """What a block needs to know about its rows."""
+    """A view tells a block which keys its queries may see, and which tokens it has to compute."""
 
     visible: Tensor | None  # [B, 1, 1, L]: the keys that are no padding.
     causal: bool
@@ -43,50 +47,67 @@ class View:
     slots: tuple[Tensor, ...] | None = None  # If given, states are [N, W]: the tokens at these rows and columns.
 
     def pack(self, x: Tensor) -> Tensor:
+        """Drop the padding, from [B, L, W] to [N, W], if this view is packed."""
         return x if self.slots is None else x[self.slots]
 
     def unpack(self, x: Tensor) -> Tensor:
+        """Put zeros in the padding's place, from [N, W] to [B, L, W], if this view is packed."""
         if self.slots is None or self.visible is None:
             return x
-        return x.new_zeros(len(self.visible), self.visible.shape[-1], x.shape[-1]).index_put_(self.slots, x)
+        rows, _, _, length = self.visible.shape
+        return x.new_zeros(rows, length, x.shape[-1]).index_put_(self.slots, x)
 
 
 class SelfAttention(nn.Module):
     def __init__(self, config: EncoderConfig, local: bool) -> None:
         super().__init__()
-        self.heads, self.rotary = config.heads, config.modern
-        self.reach = config.local_window // 2 if local else None
+        self.heads = config.heads
+        self.rotary = config.modern
+        self.reach = config.local_window // 2 if local else None  # How far a token sees to each side.
         self.theta = config.local_rope_theta if local else config.rope_theta
         self.qkv = linear(config, config.width, 3 * config.width)
         self.out = linear(config, config.width, config.width)
 
     def forward(self, x: Tensor, view: View, p: float) -> Tensor:
-        visible, causal, positions = view.visible, view.causal, view.positions
+        # Keys and values are [B, L, heads, D]. So are the queries, or [B, T, heads, D] at the view's positions.
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self._project(x, view))
-        key_places = torch.arange(key.shape[1], device=x.device)[None]
-        query_places = key_places if positions is None else positions
+        key_places = torch.arange(key.shape[1], device=x.device)[None]  # [1, L]
+        query_places = key_places if view.positions is None else view.positions
         if self.rotary:
-            query, key = rotate(query, query_places, self.theta), rotate(key, key_places, self.theta)
-        if self.reach is not None:
-            near = (query_places[:, None, :, None] - key_places).abs() <= self.reach
-            # Padding sees itself, since a query that sees nothing gives NaN in some kernels.
-            visible = near if visible is None else (near & visible) | (query_places[:, None, :, None] == key_places)
-        if causal and positions is not None:
-            visible, causal = key_places <= positions[:, None, :, None], False
+            query = rotate(query, query_places, self.theta)
+            key = rotate(key, key_places, self.theta)
+        visible, causal = self._mask(view, query_places, key_places)
         mixed = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, p, causal)
         return self.out(view.pack(mixed.transpose(1, 2)).flatten(-2))
 
     def _project(self, x: Tensor, view: View) -> tuple[Tensor, ...]:
-        if (positions := view.positions) is None:
+        """Return the queries, keys and values. If the view has positions, only those get a query."""
+        if view.positions is None:
             return view.unpack(self.qkv(x)).chunk(3, dim=-1)
-        parts = [x.shape[-1], 2 * x.shape[-1]]
-        weights = self.qkv.weight.split(parts)
-        biases = (None, None) if self.qkv.bias is None else self.qkv.bias.split(parts)
-        return F.linear(select(x, positions), weights[0], biases[0]), *F.linear(x, weights[1], biases[1]).chunk(2, -1)
+        width = x.shape[-1]
+        sizes = [width, 2 * width]
+        query_weight, key_value_weight = self.qkv.weight.split(sizes)
+        query_bias, key_value_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split(sizes)
+        query = F.linear(select(x, view.positions), query_weight, query_bias)
+        key, value = F.linear(x, key_value_weight, key_value_bias).chunk(2, -1)
+        return query, key, value
+
+    def _mask(self, view: View, query_places: Tensor, key_places: Tensor) -> tuple[Tensor | None, bool]:
+        """Return which keys each query sees, and whether the kernel has to apply its own causal mask."""
+        if view.causal and view.positions is not None:  # The kernel's mask would take query i to stand at place i.
+            return key_places <= view.positions[:, None, :, None], False
+        if self.reach is None:
+            return view.visible, view.causal
+        query_places = query_places[:, None, :, None]  # [B or 1, 1, queries, 1]
+        near = (query_places - key_places).abs() <= self.reach
+        if view.visible is None:
+            return near, view.causal
+        # Padding sees itself, since a query that sees nothing gives NaN in some kernels.
+        return (near & view.visible) | (query_places == key_places), view.causal
 
 
 class FeedForward(nn.Module):
-    """GELU(x W₁) W₂, or GeGLU: (GELU(x W₁) ⊙ x V) W₂, with W₁ and V in one matrix."""
+    """This computes GELU(x W₁) W₂, or GeGLU: (GELU(x W₁) ⊙ x V) W₂, with W₁ and V in one matrix."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
@@ -109,7 +130,8 @@ class Block(nn.Module):
         self.attention = SelfAttention(config, local=index in config.local_layers)
         # ModernBERT's embeddings have just been normalised.
         self.attention_norm = nn.Identity() if config.modern and index == 0 else norm(config)
-        self.ffn, self.ffn_norm = FeedForward(config), norm(config)
+        self.ffn = FeedForward(config)
+        self.ffn_norm = norm(config)
 
     def forward(self, x: Tensor, view: View) -> Tensor:
         p = self.config.dropout if self.training else 0.0
@@ -123,7 +145,8 @@ class Block(nn.Module):
 class Embeddings(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.dropout, self.tied = config.dropout, config.task is None
+        self.dropout = config.dropout
+        self.tied = config.task is None  # The language-model head projects with the same table.
         self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
         self.positions = None if config.modern else nn.Parameter(torch.empty(config.max_len, config.width))
         self.languages = nn.Parameter(torch.empty(len(config.languages), config.width)) if config.languages else None
@@ -131,9 +154,10 @@ class Embeddings(nn.Module):
 
     def forward(self, tokens: Tensor, languages: Tensor | None, places: Tensor | None) -> Tensor:
         # Autograd adds a sparse gradient into the tied projection's dense one, which saves a second table of zeros.
-        x = F.embedding(tokens, self.tokens, sparse=self.tied and eager_on_cpu(tokens))
+        x = F.embedding(tokens, self.tokens, sparse=self.tied and eager_on_cpu(tokens))  # [B, L, W]
         if self.positions is not None:
-            x = x + (self.positions[: tokens.shape[1]] if places is None else F.embedding(places, self.positions))
+            positions = self.positions[: tokens.shape[1]] if places is None else F.embedding(places, self.positions)
+            x = x + positions
         if self.languages is not None:
             assert languages is not None, "this model needs each token's language"
             x = x + F.embedding(languages, self.languages)
@@ -149,20 +173,33 @@ class Encoder(nn.Module):
         self.recompute = False  # Activation checkpointing: keep only each block's input for the backward pass.
 
     def forward(self, inputs: Inputs[Tensor], layers: int | None = None) -> Tensor:
-        """The states [B, L, W] after `layers` blocks (default: all), or [B, T, W] at the inputs' positions.
+        """Return the states [B, L, W] after `layers` blocks (default: all), or [B, T, W] at the inputs' positions.
 
         Nothing reads the last block's other outputs, so it computes queries and the feed-forward layer for those
         positions alone.
         """
         depth = len(self.blocks) if layers is None else layers
-        # Padding comes last, so a causal mask hides it already.
-        visible = None if inputs.real is None or inputs.causal else inputs.real[:, None, None, :]
-        slots = visible[:, 0, 0].nonzero(as_tuple=True) if inputs.packed and visible is not None else None
-        view = View(visible, inputs.causal, slots=slots)
+        view = _view_of(inputs)
         x = view.pack(self.embeddings(inputs.tokens, inputs.languages, inputs.places))
         for index in range(depth):
-            if index == depth - 1 and inputs.positions is not None:
-                x, view = view.unpack(x), replace(view, positions=inputs.positions, slots=None)
-            block = self.blocks[index]
-            x = checkpoint(block, x, view, use_reentrant=False) if self.recompute and self.training else block(x, view)
-        return view.unpack(self.final_norm(x) if depth == len(self.blocks) else x)
+            is_last = index == depth - 1
+            if is_last and inputs.positions is not None:
+                x = view.unpack(x)
+                view = replace(view, positions=inputs.positions, slots=None)
+            x = self._run_block(self.blocks[index], x, view)
+        if depth == len(self.blocks):
+            x = self.final_norm(x)
+        return view.unpack(x)
+
+    def _run_block(self, block: nn.Module, x: Tensor, view: View) -> Tensor:
+        if self.recompute and self.training:
+            return checkpoint(block, x, view, use_reentrant=False)
+        return block(x, view)
+
+
+def _view_of(inputs: Inputs[Tensor]) -> View:
+    # Padding comes last, so a causal mask hides it already.
+    if inputs.real is None or inputs.causal:
+        return View(visible=None, causal=inputs.causal)
+    slots = inputs.real.nonzero(as_tuple=True) if inputs.packed else None
+    return View(visible=inputs.real[:, None, None, :], causal=False, slots=slots)

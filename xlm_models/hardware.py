@@ -15,10 +15,14 @@ from xlm_models.sharding import is_sharded, share_of
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+# The numbers of mallopt's parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
 
 @dataclass(frozen=True)
 class Execution:
-    """Choices that change speed and memory, but the update only by rounding. None picks what suits the device."""
+    """These choices change speed and memory, but the update only by rounding. None picks what suits the device."""
 
     micro_batch: int | None = None
     precision: Precision | None = None
@@ -38,7 +42,9 @@ def can_compile(device: torch.device) -> bool:
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    return torch.autocast(device.type, None if precision == "fp32" else DTYPES[precision], enabled=precision != "fp32")
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, DTYPES[precision])
 
 
 def compile_in_place(model: Model) -> None:
@@ -53,21 +59,22 @@ def compile_in_place(model: Model) -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse freed tensors. By default it unmaps them, and every step pays the page faults again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, -1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def find_micro_batch(model: Model, seq_len: int, most: int, target_rate: float, precision: Precision) -> int:
-    """The rows, up to `most`, to pass at once: an estimate, halved on a GPU until a trial pass fits."""
-    device, recompute = model.device, model.encoder.recompute
+    """Return how many rows, up to `most`, to pass at once. On a GPU the estimate is halved until a trial pass fits."""
+    device = model.device
+    recompute = model.encoder.recompute
     if device.type == "cpu":
         return min(most, model.config.micro_batch(seq_len, None, recompute))
-    memory = torch.cuda.mem_get_info(device)[1]
+    _, memory = torch.cuda.mem_get_info(device)
     if is_sharded(model):  # Every pass needs every rank, so none can try one by itself, and all need the same size.
-        torch.distributed.all_reduce(least := torch.tensor(memory, device=device), torch.distributed.ReduceOp.MIN)
-        return min(most, model.config.micro_batch(seq_len, int(least), recompute, share_of(model).ranks))
+        least_memory = torch.tensor(memory, device=device)
+        torch.distributed.all_reduce(least_memory, torch.distributed.ReduceOp.MIN)
+        return min(most, model.config.micro_batch(seq_len, int(least_memory), recompute, share_of(model).ranks))
     rows = min(most, model.config.micro_batch(seq_len, memory, recompute))
     while rows > 1 and not fits(model, rows, seq_len, target_rate, precision):
         rows //= 2
@@ -75,6 +82,7 @@ def find_micro_batch(model: Model, seq_len: int, most: int, target_rate: float, 
 
 
 def fits(model: Model, rows: int, seq_len: int, target_rate: float, precision: Precision) -> bool:
+    """Try a forward and backward pass of so many rows, and tell whether the GPU's memory was enough."""
     device = model.device
     targets = torch.zeros(rows, target_slots(seq_len, target_rate), dtype=torch.int64, device=device)
     tokens = targets.new_zeros(rows, seq_len)

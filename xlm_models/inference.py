@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,12 +30,12 @@ class Candidate:
 
     @property
     def shown(self) -> str:
-        """A bare word mark spells nothing."""
+        """Return the text to print. A bare word mark spells nothing, so the mark itself is shown."""
         return self.text or "▁"
 
 
 class Pretrained:
-    """A model with its tokenizer. `lang` is a text's language, which a model with language embeddings needs."""
+    """This is a model with its tokenizer. `lang` is a text's language, which a model with language embeddings needs."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer, name: str = "This model") -> None:
         self.model = model.eval()
@@ -42,7 +43,7 @@ class Pretrained:
         self.name = name  # For messages.
 
     def fill_mask(self, text: str, top: int = 5, lang: str | None = None) -> list[list[Candidate]]:
-        """For each <mask> in the text, its likeliest tokens."""
+        """Return the likeliest tokens for each <mask> in the text."""
         if MASK not in text:
             raise UserError(f"The text has no {MASK}. Put one where the model should guess.")
         self._refuse_huge(text, "The text", "Shorten it.")
@@ -50,49 +51,48 @@ class Pretrained:
 
     @torch.inference_mode()
     def fill_tokens(self, row: Sequence[int], top: int = 5, lang: str | None = None) -> list[list[Candidate]]:
+        """Return the likeliest tokens for each mask in a row of ids."""
         model = self.language_model
-        if self.model.config.causal:
+        config = model.config
+        if config.causal:
             raise UserError("This model was trained with CLM alone, and never saw a mask. Use `xlm generate`.")
-        if len(row) > self.model.config.max_len:
-            raise UserError(
-                f"The text has {len(row)} tokens and the model takes {self.model.config.max_len}. Shorten it."
-            )
-        tokens = torch.tensor([row], device=self.model.device)
-        positions = (tokens[0] == self.tokenizer.ids.mask).nonzero().T
+        if len(row) > config.max_len:
+            raise UserError(f"The text has {len(row)} tokens and the model takes {config.max_len}. Shorten it.")
+        tokens = torch.tensor([row], device=model.device)
+        positions = (tokens[0] == self.tokenizer.ids.mask).nonzero().T  # [1, masks]
         logits = model.logits(Inputs(tokens, positions, languages=self._languages(lang)))
-        p = logits[0].softmax(-1)[:, : self.tokenizer.size]
+        p = logits[0].softmax(-1)[:, : self.tokenizer.size]  # [masks, V]
         best = p.topk(min(top, self.tokenizer.size))
-        return [
-            [Candidate(i, self.tokenizer.spelling(i), value) for i, value in zip(ids, values, strict=True)]
-            for ids, values in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        ]
+        by_mask = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        return [self._candidates(ids, probabilities) for ids, probabilities in by_mask]
 
     @torch.inference_mode()
     def generate(
         self, text: str = "", tokens: int = 50, temperature: float = 0.0, seed: int = 0, lang: str | None = None
     ) -> str:
-        """The text and up to `tokens` more, until the line ends. Greedy at temperature 0, and else sampled."""
-        config, ids, languages = self.model.config, self.tokenizer.ids, self._languages(lang)
+        """Continue the text by up to `tokens` tokens, until the line ends. Temperature 0 is greedy; others sample."""
+        languages = self._languages(lang)
         model = self.language_model
-        if "clm" not in config.objectives:
+        if "clm" not in model.config.objectives:
             raise UserError("This model was not trained with CLM, so it cannot continue text. Use `xlm fill-mask`.")
-        end = text.rstrip()[-most_characters(config.max_len) :]  # The model sees no further back.
-        row = [ids.eos, *self.tokenizer.encode([end])[0][1:-1]]  # In the stream, a line follows the end of another.
+        ids = self.tokenizer.ids
+        text = text.rstrip()
+        context = text[-most_characters(model.config.max_len) :]  # The model sees no further back.
+        prompt = [ids.eos, *self.tokenizer.encode([context])[0][1:-1]]  # In the stream, a line follows another's end.
         allowed = torch.tensor([ids.eos, *ids.words])
-        generator, given = torch.Generator().manual_seed(seed), len(row)
+        generator = torch.Generator().manual_seed(seed)
+
+        row = list(prompt)
         for _ in range(tokens):
-            window = torch.tensor([row[-max(1, config.max_len - 1) :]], device=self.model.device)
-            last = window.new_tensor([[window.shape[1] - 1]])
-            inputs = Inputs(window, last, languages=languages, causal=True)
-            logits = model.logits(inputs)[0, 0].cpu()[allowed]
-            if len(row) == given:  # The text is to be continued, even if it reads like a whole line.
+            logits = _next_token_logits(model, row, languages)[allowed]
+            if len(row) == len(prompt):  # The text is to be continued, even if it reads like a whole line.
                 logits[0] = -torch.inf
-            if temperature:
-                logits = logits / temperature - torch.empty_like(logits).exponential_(generator=generator).log()
-            if (token := int(allowed[logits.argmax()])) == ids.eos:
+            token = int(allowed[_choose(logits, temperature, generator)])
+            if token == ids.eos:
                 break
             row.append(token)
-        return text.rstrip() + self.tokenizer.prose(row)[len(self.tokenizer.prose(row[:given])) :]
+        prompt_length = len(self.tokenizer.prose(prompt))
+        return text + self.tokenizer.prose(row)[prompt_length:]
 
     @torch.inference_mode()
     def embed(
@@ -104,15 +104,17 @@ class Pretrained:
         """
         if isinstance(texts, str):
             return self.embed([texts], layer, truncate, lang)[0]
-        config, ids = self.model.config, self.tokenizer.ids
+        config = self.model.config
         if layer is not None and not 0 <= layer <= config.layers:
             raise UserError(f"The model has no layer {layer}. Choose from 0 (the embeddings) to {config.layers}.")
         rows = self._rows_to_embed(list(texts), truncate)
         vectors = np.empty((len(rows), config.width), np.float32)
         for group in in_groups(list(map(len, rows)), BATCH_TOKENS):
             inputs = self.inputs([rows[index] for index in group], lang)
-            states, real = self.model.encoder(inputs, layer), inputs.tokens != ids.pad
-            vectors[group] = ((states * real[..., None]).sum(1) / real.sum(1, keepdim=True)).cpu().numpy()
+            states = self.model.encoder(inputs, layer)  # [B, L, W]
+            real = inputs.tokens != self.tokenizer.ids.pad  # [B, L]
+            means = (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)  # [B, W]
+            vectors[group] = means.cpu().numpy()
         return vectors
 
     @torch.inference_mode()
@@ -128,14 +130,20 @@ class Pretrained:
         if not isinstance(model, TaskModel):
             raise UserError(f"{self.name} has no head for a task. Fine-tune it first, or call embed for vectors.")
         examples = as_examples(texts, model.task.kind)
-        by_example = list(task_windows(examples, model.task.kind, self.tokenizer, model.config.max_len))
-        answers = iter(self._answers(model, [window for windows in by_example for window in windows], lang))
-        joined = [[answer for _ in windows for answer in next(answers)] for windows in by_example]
-        return joined if model.task.kind == "tagging" else [answer for [answer] in joined]
+        windows_by_example = list(task_windows(examples, model.task.kind, self.tokenizer, model.config.max_len))
+        all_windows = list(chain.from_iterable(windows_by_example))
+        answers_by_window = iter(self._answers(model, all_windows, lang))
+        predictions = []
+        for windows in windows_by_example:
+            answers = list(chain.from_iterable(islice(answers_by_window, len(windows))))
+            predictions.append(answers if model.task.kind == "tagging" else answers[0])
+        return predictions
 
     def inputs(self, rows: Sequence[Sequence[int]], lang: str | None) -> Inputs[Tensor]:
-        pad, causal = self.tokenizer.ids.pad, self.model.config.causal
+        """Pad rows of ids into one batch on the model's device."""
+        pad = self.tokenizer.ids.pad
         tokens = torch.tensor(padded(rows, pad), device=self.model.device)
+        causal = self.model.config.causal
         return Inputs(tokens, real=tokens != pad, languages=self._languages(lang), causal=causal, packed=True)
 
     @property
@@ -143,7 +151,14 @@ class Pretrained:
         self.model.config.require_language_head(self.name)
         return cast(LanguageModel, self.model)
 
+    def _candidates(self, tokens: Sequence[int], probabilities: Sequence[float]) -> list[Candidate]:
+        return [
+            Candidate(token, self.tokenizer.spelling(token), probability)
+            for token, probability in zip(tokens, probabilities, strict=True)
+        ]
+
     def _answers(self, model: TaskModel, windows: Sequence[Window], lang: str | None) -> list[list[Any]]:
+        """Return the model's answers for each window, one for each position that the window asks about."""
         answers: list[list[Any]] = [[] for _ in windows]
         for group in in_groups([len(window.tokens) for window in windows], BATCH_TOKENS):
             inputs = self.inputs([windows[index].tokens for index in group], lang)
@@ -173,11 +188,29 @@ class Pretrained:
 
     def _languages(self, lang: str | None) -> Tensor | None:
         config = self.model.config
-        return torch.tensor([[config.language_row(lang)]], device=self.model.device) if config.languages else None
+        if not config.languages:
+            return None
+        return torch.tensor([[config.language_row(lang)]], device=self.model.device)
+
+
+def _next_token_logits(model: LanguageModel, row: list[int], languages: Tensor | None) -> Tensor:
+    """Return the logits [V], on the CPU, of the token that follows as much of the row's end as the model takes."""
+    context_length = max(1, model.config.max_len - 1)
+    window = torch.tensor([row[-context_length:]], device=model.device)
+    last_position = window.new_tensor([[window.shape[1] - 1]])
+    return model.logits(Inputs(window, last_position, languages=languages, causal=True))[0, 0].cpu()
+
+
+def _choose(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
+    """Draw an index from softmax(logits / temperature) by the Gumbel-max trick. At temperature 0, take the best."""
+    if not temperature:
+        return logits.argmax()
+    gumbel_noise = -torch.empty_like(logits).exponential_(generator=generator).log()
+    return (logits / temperature + gumbel_noise).argmax()
 
 
 class LoggedModel:
-    """A model behind MLflow's pyfunc interface."""
+    """This puts a model behind MLflow's pyfunc interface."""
 
     def __init__(self, pretrained: Pretrained) -> None:
         self.pretrained = pretrained

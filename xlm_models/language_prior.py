@@ -17,7 +17,7 @@ LanguageP = Callable[[int], np.ndarray]  # From a language's number to p(token |
 
 
 def unigram_p(counts: np.ndarray, ids: SpecialIds, causal: bool = False) -> np.ndarray:
-    """The chance of each id as a target, with Witten-Bell smoothing, which stays sharp for a small language."""
+    """Return each id's chance to be a target, with Witten-Bell smoothing, which stays sharp for a small language."""
     if not causal:  # Only CLM predicts the end of a line.
         counts = np.where(np.arange(len(counts)) == ids.eos, 0, counts)
     seen = np.count_nonzero(counts)
@@ -29,7 +29,7 @@ def start_at_unigram(model: LanguageModel, p_of: LanguageP, shares: Tensor) -> T
     """Set the output bias to log p(token), from each language's p(token | language) and share. Return p(token)."""
     mixture = torch.zeros(model.config.vocab_size)
     for languages, p in _in_chunks(p_of, len(shares), len(mixture)):
-        mixture += shares[languages] @ p
+        mixture += shares[languages] @ p  # [languages] @ [languages, V]
     model.head.bias.copy_(mixture.log())
     return mixture
 
@@ -47,7 +47,7 @@ def start_at_languages(model: LanguageModel, p_of: LanguageP, shares: Tensor, id
         for languages, p in _in_chunks(p_of, len(shares), len(mixture)):
             yield languages, p.div_(mixture).add_(_FLOOR).log_()  # [languages, V]
 
-    common = torch.zeros_like(mixture)
+    common = torch.zeros_like(mixture)  # [V]: the mean over the languages, which goes into the bias.
     for _, chunk in evidence():
         common += chunk.sum(0) / len(shares)
     generator = torch.Generator().manual_seed(seed)
@@ -56,14 +56,18 @@ def start_at_languages(model: LanguageModel, p_of: LanguageP, shares: Tensor, id
     for languages, chunk in evidence():
         chunk -= common
         chunk[:, [ids.bos, ids.pad, ids.eos, ids.unk, ids.mask]] = 0
-        embeddings.addmm_(chunk.T, directions[languages], alpha=_LANGUAGE_GAIN)
+        embeddings.addmm_(chunk.T, directions[languages], alpha=_LANGUAGE_GAIN)  # [V, languages] @ [languages, W]
     embeddings.div_(model.config.width**0.5)
     model.head.bias.add_(common)
 
 
 def _in_chunks(p_of: LanguageP, languages: int, vocab_size: int) -> Iterator[tuple[slice, Tensor]]:
-    """All languages at once would take 2 GB for 2,000 of them and 250,000 pieces."""
+    """Yield p(token | language) [languages, V] for a few languages at a time, with the slice that they fill.
+
+    All languages at once would take 2 GB for 2,000 of them and 250,000 pieces.
+    """
     size = max(1, _VALUES_AT_ONCE // vocab_size)
     for start in range(0, languages, size):
-        rows = [torch.tensor(p_of(row), dtype=torch.float32) for row in range(start, min(start + size, languages))]
+        end = min(start + size, languages)
+        rows = [torch.tensor(p_of(language), dtype=torch.float32) for language in range(start, end)]
         yield slice(start, start + size), torch.stack(rows)

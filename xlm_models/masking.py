@@ -15,7 +15,9 @@ from xlm_models.batch import IGNORED, Batch
 from xlm_models.objectives import MASK_RATE, OBJECTIVES
 from xlm_models.tokenizers import SpecialIds
 
-MASKED, RANDOMISED = 0.8, 0.1  # Of the targets. The rest stay as they are.
+# The shares of the targets that become <mask> and a random word. The rest stay as they are.
+MASKED = 0.8
+RANDOMISED = 0.1
 PAIR_OPENERS = 2  # Each half of a pair gets a token in front.
 
 
@@ -24,7 +26,7 @@ def target_slots(seq_len: int, rate: float) -> int:
 
 
 def rarity_weights(counts: np.ndarray, alpha: float) -> np.ndarray:
-    """XLM's weights for the choice of targets: count^-α, with α = 0.5 in the paper."""
+    """Return XLM's weights for the choice of targets: count^-α, with α = 0.5 in the paper."""
     return np.maximum(counts, 1) ** -float(alpha)
 
 
@@ -43,21 +45,27 @@ def mask_tokens(
     """
     length = rows.shape[1]
     slots = target_slots(length, rate)
-    per_row = length + 2 * slots + 1
-    draws = np.random.Generator(np.random.PCG64(list(key)).advance(first_row * per_row)).random((len(rows), per_row))
+    draws_per_row = length + 2 * slots + 1
+    generator = np.random.Generator(np.random.PCG64(list(key)).advance(first_row * draws_per_row))
+    draws = generator.random((len(rows), draws_per_row))
+    # These are uniform in [0, 1), with the shapes [B, L], [B, T], [B, T] and [B, 1].
     order, action, word, rounding = np.split(draws, [length, length + slots, length + 2 * slots], axis=1)
     if weights is not None:  # Exponential clocks that run at those rates. The first to ring are the targets.
         order = -np.log1p(-order) / weights[rows]
 
-    eligible = (rows != ids.bos) & (rows != ids.eos) & (rows != ids.pad)
-    used = np.arange(slots) < np.floor(rate * eligible.sum(1, keepdims=True) + rounding)
-    positions = np.argsort(np.where(eligible, order, order + 1e30 * (1 + np.arange(length))), axis=1)[:, :slots]
+    eligible = (rows != ids.bos) & (rows != ids.eos) & (rows != ids.pad)  # [B, L]
+    target_counts = np.floor(rate * eligible.sum(1, keepdims=True) + rounding)  # [B, 1]
+    used = np.arange(slots) < target_counts  # [B, T]
+    after_all_words = order + 1e30 * (1 + np.arange(length))  # Special tokens sort last, from left to right.
+    positions = np.argsort(np.where(eligible, order, after_all_words), axis=1)[:, :slots]  # [B, T]
     originals = np.take_along_axis(rows, positions, axis=1)
 
     random_words = ids.words.start + (word * len(ids.words)).astype(rows.dtype)
     random_words -= random_words == ids.mask  # In an extended vocabulary it lies among the words.
     shown = np.select(
-        [~used, action < MASKED, action < MASKED + RANDOMISED], [originals, ids.mask, random_words], originals
+        condlist=[~used, action < MASKED, action < MASKED + RANDOMISED],
+        choicelist=[originals, ids.mask, random_words],
+        default=originals,
     )
     tokens = rows.copy()
     np.put_along_axis(tokens, positions, shown, axis=1)
@@ -80,25 +88,31 @@ class Pairs:
 
     @classmethod
     def of(cls, stored: np.ndarray, swapped: np.ndarray, ids: SpecialIds) -> "Pairs":
-        """From rows [B, L - 2] of `a </s> b </s>` and padding. Where `swapped`, b is the source."""
-        total = (stored != ids.pad).sum(1, keepdims=True)
-        first_side = (stored == ids.eos).argmax(1, keepdims=True) + 1
-        source = np.where(swapped[:, None], total - first_side, first_side)
+        """Lay out stored rows [B, L - 2] of `a </s> b </s>` and padding. Where `swapped`, b is the source."""
+        # The lengths are [B, 1], and include each side's </s>.
+        pair_length = (stored != ids.pad).sum(1, keepdims=True)
+        a_length = (stored == ids.eos).argmax(1, keepdims=True) + 1
+        source_length = np.where(swapped[:, None], pair_length - a_length, a_length)
+        source_start = np.where(swapped[:, None], a_length, 0)
+
         columns = np.arange(stored.shape[1] + PAIR_OPENERS)
-        second = columns > source
-        rows = np.take_along_axis(stored, (columns - 1 - second + swapped[:, None] * first_side) % total, axis=1)
+        second = columns > source_length  # [B, L]
+        openers_before = 1 + second
+        # A swapped pair is read from b's start, and wraps around to a.
+        stored_columns = (source_start + columns - openers_before) % pair_length
+        rows = np.take_along_axis(stored, stored_columns, axis=1)
         rows[:, 0] = ids.bos
-        rows[columns == source + 1] = ids.eos
-        rows[columns >= total + PAIR_OPENERS] = ids.pad
+        rows[columns == source_length + 1] = ids.eos
+        rows[columns >= pair_length + PAIR_OPENERS] = ids.pad
         return cls(rows, second, swapped)
 
     @property
     def sides(self) -> np.ndarray:
-        """[B, L]: 0 on a and 1 on b."""
+        """Return each token's side [B, L], which is 0 on a and 1 on b."""
         return (self.second ^ self.swapped[:, None]).astype(np.int32)
 
     def batch(self, masked: Batch[np.ndarray], ids: SpecialIds, languages: np.ndarray | None) -> Batch[np.ndarray]:
-        """TLM, from these rows with both halves masked. `languages` [B, 2] embeds a and b, if the model can.
+        """Make TLM's batch from these rows, once masked. `languages` [B, 2] embeds a and b, if the model can.
 
         Positions restart at the target only then. With nothing else to tell the halves apart, two masks at one place
         would be the same token to the model.
@@ -106,7 +120,9 @@ class Pairs:
         batch = replace(masked, real=self.rows != ids.pad)
         if languages is None:
             return batch
-        places = np.arange(self.rows.shape[1]) - self.second * (~self.second).sum(1, keepdims=True)
+        columns = np.arange(self.rows.shape[1])
+        target_start = (~self.second).sum(1, keepdims=True)  # [B, 1]
+        places = np.where(self.second, columns - target_start, columns)  # [B, L]
         return replace(batch, languages=np.take_along_axis(languages, self.sides, 1), places=places.astype(np.int32))
 
 

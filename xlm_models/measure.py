@@ -14,12 +14,14 @@ _DATA_SHEETS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200":
 
 
 def matmul_rate(device: torch.device, precision: Precision, size: int, tries: int = 10) -> float:
-    """FLOP/s of the best of some square products."""
-    a = torch.ones(size, size, device=device, dtype=DTYPES[precision])
-    out, seconds = torch.empty_like(a), []
+    """Time some products of square matrices, and return the FLOP/s of the quickest."""
+    matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
+    product = torch.empty_like(matrix)
+    seconds = []
     for _ in range(tries):
         start = time.perf_counter()
-        torch.mm(a, a, out=out)[0, 0].item()
+        torch.mm(matrix, matrix, out=product)
+        product[0, 0].item()  # Reading a value waits for the device.
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
@@ -35,7 +37,9 @@ def peak_rate(device: torch.device, precision: Precision) -> float | None:
     name = torch.cuda.get_device_name(device)
     listed = [rate for model, rate in _DATA_SHEETS.items() if re.search(rf"{model}\b", name)]
     is_whole = "MIG" not in name
-    return listed[0] if listed and is_whole and precision != "fp32" else matmul_rate(device, precision, 4096)
+    if listed and is_whole and precision != "fp32":
+        return listed[0]
+    return matmul_rate(device, precision, 4096)
 
 
 def peak_memory(device: torch.device) -> int:
@@ -45,10 +49,11 @@ def peak_memory(device: torch.device) -> int:
 
 
 class Stopwatch:
-    """Adds up stretches of the device's own time."""
+    """A stopwatch adds up stretches of the device's own time."""
 
     def __init__(self, device: torch.device) -> None:
-        self.gpu, self.since = device.type == "cuda", None
+        self.gpu = device.type == "cuda"
+        self.since: Any = None
         self.stretches: list[tuple[Any, Any]] = []
 
     def start(self, *_: object) -> None:
@@ -60,12 +65,16 @@ class Stopwatch:
         self.since = None
 
     def read(self) -> float:
-        """The seconds since the last reading, for which the device must have finished."""
-        stretches, self.stretches = self.stretches, []
-        return sum(start.elapsed_time(end) / 1000 if self.gpu else end - start for start, end in stretches)
+        """Return the seconds since the last reading. The device must have finished that work."""
+        stretches = self.stretches
+        self.stretches = []
+        if self.gpu:
+            return sum(start.elapsed_time(end) / 1000 for start, end in stretches)
+        return sum(end - start for start, end in stretches)
 
     def _now(self) -> Any:
         if not self.gpu:
             return time.perf_counter()
-        (event := torch.cuda.Event(enable_timing=True)).record()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
         return event

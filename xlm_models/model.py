@@ -16,7 +16,7 @@ INIT_STD = 0.02
 
 
 class Head(nn.Module):
-    """Dense, GELU and LayerNorm, which XLM does without, then a projection that is tied to the token embeddings."""
+    """The head is dense, GELU and LayerNorm, which XLM does without, then a projection tied to the token embeddings."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Head(nn.Module):
 
 
 class Model(nn.Module):
-    """The encoder and a head."""
+    """A model is the encoder, to which a subclass adds a head."""
 
     head: nn.Module
 
@@ -75,7 +75,7 @@ class LanguageModel(Model):
 
     @classmethod
     def initialised(cls, config: EncoderConfig, seed: int) -> "LanguageModel":
-        """Matrices from N(0, 0.02), zero biases and unit gains; but XLM has its own way."""
+        """Make a new model with matrices from N(0, 0.02), zero biases and unit gains. XLM's layout has its own way."""
         with torch.device("meta"):
             model = cls(config)
         generator = torch.Generator().manual_seed(seed)
@@ -89,27 +89,29 @@ class LanguageModel(Model):
         return model
 
     def head_loss(self, batch: Batch[Tensor], scale: Tensor) -> Tensor:
-        states = self.encoder(batch)
+        states = self.encoder(batch)  # [B, T, W]
         return self.head(states.flatten(0, 1), self.encoder.embeddings.tokens, batch.labels.flatten(), scale)
 
     def logits(self, inputs: Inputs[Tensor]) -> Tensor:
-        """[B, L, V], or [B, T, V] at the inputs' positions."""
-        return F.linear(self.head.transform(self.encoder(inputs)), self.encoder.embeddings.tokens, self.head.bias)
+        """Return the logits [B, L, V], or [B, T, V] at the inputs' positions."""
+        states = self.head.transform(self.encoder(inputs))
+        return F.linear(states, self.encoder.embeddings.tokens, self.head.bias)
 
     def score(self, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
-        """The loss of each target and whether it was predicted, both flat and in the order of the rows."""
+        """Return each target's loss and whether it was predicted, both flat and in the order of the rows."""
         targets = batch.labels != IGNORED
         states = self.head.transform(self.encoder(batch)[targets])
         return score(states, self.encoder.embeddings.tokens, self.head.bias, batch.labels[targets])
 
 
 def _initialise_as_xlm(model: LanguageModel, generator: torch.Generator) -> None:
-    """Embeddings from N(0, width^-½), and linear layers as PyTorch makes them: uniform within ± inputs^-½."""
+    """Draw embeddings from N(0, width^-½), and linear layers as PyTorch does: uniformly within ± inputs^-½."""
     scale = model.config.width**-0.5
     for table in model.encoder.embeddings.parameters(recurse=False):
         nn.init.normal_(table, std=scale, generator=generator)
     nn.init.uniform_(model.head.bias, -scale, scale, generator)
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
+            bound = layer.in_features**-0.5
             for parameter in layer.parameters():
-                nn.init.uniform_(parameter, -(layer.in_features**-0.5), layer.in_features**-0.5, generator)
+                nn.init.uniform_(parameter, -bound, bound, generator)

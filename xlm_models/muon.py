@@ -8,23 +8,26 @@ from torch import Tensor
 
 from xlm_models.sharding import Share
 
-NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
 ADAM_RMS = 0.2  # An update gets the size of a typical AdamW update (Liu et al., 2025), so both take one rate.
 _BATCH_ELEMENTS = 1 << 27  # Bounds the memory: these are whole on every rank, in several copies.
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """U Vᵀ of each U Σ Vᵀ in [count, rows, columns], roughly: the singular values end near 1."""
+    """Approximate U Vᵀ for each U Σ Vᵀ in [count, rows, columns]. The singular values end near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
     a, b, c = NEWTON_SCHULZ
-    for _ in range(ITERATIONS):
+    for _ in range(ITERATIONS):  # X ← a X + (b G + c G²) X, with G = X Xᵀ.
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype)
+    if tall:
+        x = x.mT
+    return x.to(matrices.dtype)
 
 
 class Muon:
@@ -41,34 +44,45 @@ class Muon:
         weight_decay: float,
         share: Share,
     ) -> None:
-        self.matrices, self.beta, self.weight_decay, self.share = rows, beta, weight_decay, share
+        self.matrices = rows
+        self.beta = beta
+        self.weight_decay = weight_decay
+        self.share = share
         self.momentum = {name: torch.zeros_like(rows[name]) for name in shapes}
-        by_shape: dict[torch.Size, list[str]] = defaultdict(list)
-        for name, shape in shapes.items():
-            by_shape[shape].append(name)
-        self.batches = [
-            (shape, names[start : start + most])
-            for shape, names in by_shape.items()
-            for most in [max(1, _BATCH_ELEMENTS // shape.numel())]
-            for start in range(0, len(names), most)
-        ]
+        self.batches = _batches_by_shape(shapes)
 
     @torch.no_grad()
     def step(self, lr: float, grad_scale: Tensor, skipped: Tensor) -> None:
-        applied = (~skipped).float()
+        """Apply and clear the gradients, which are divided by `grad_scale`. If `skipped`, nothing changes."""
+        applied = (~skipped).float()  # A factor of 0 or 1, since an `if` would wait for the device.
         for shape, same_shape in self.batches:
             names = [name for name in same_shape if self.matrices[name].grad is not None]  # A loss may skip the head.
             if not names:
                 continue
             directions = []
             for name in names:
-                grad, momentum = self.matrices[name].grad, self.momentum[name]
+                grad = self.matrices[name].grad
                 assert grad is not None
                 grad = torch.where(skipped, 0, grad / grad_scale)
+                momentum = self.momentum[name]
                 momentum.lerp_(grad, (1 - self.beta) * applied)
-                directions.append(self.share.join(grad.lerp_(momentum, self.beta), shape[0]))  # Nesterov.
+                nesterov = grad.lerp_(momentum, self.beta)
+                directions.append(self.share.join(nesterov, shape[0]))
             for name, update in zip(names, orthogonalise(torch.stack(directions)), strict=True):
                 matrix = self.matrices[name]
                 matrix.mul_(1 - lr * self.weight_decay * applied)
                 matrix.addcmul_(self.share.cut(update), applied, value=-lr * ADAM_RMS * max(shape) ** 0.5)
                 matrix.grad = None
+
+
+def _batches_by_shape(shapes: Mapping[str, torch.Size]) -> list[tuple[torch.Size, list[str]]]:
+    """Group the matrices' names into batches of one shape, each small enough to orthogonalise at once."""
+    by_shape: dict[torch.Size, list[str]] = defaultdict(list)
+    for name, shape in shapes.items():
+        by_shape[shape].append(name)
+    batches = []
+    for shape, names in by_shape.items():
+        batch_size = max(1, _BATCH_ELEMENTS // shape.numel())
+        for start in range(0, len(names), batch_size):
+            batches.append((shape, names[start : start + batch_size]))
+    return batches

@@ -10,33 +10,32 @@ from xlm_models.sharding import local, share_of
 
 
 class Optimizer:
-    """Fused AdamW and Muon, on this rank's rows. The state is keyed by parameter name, however the model is wrapped."""
+    """This runs fused AdamW and Muon on this rank's rows.
+
+    The state is keyed by parameter name, however the model is wrapped.
+    """
 
     def __init__(self, model: Model, config: OptimizerConfig) -> None:
-        self.config, self.share, self.sources = config, share_of(model), dict(model.named_parameters())
-        self.parameters = {name: local(p) for name, p in self.sources.items()}
-        hidden = {name: p for name, p in self.parameters.items() if p.ndim > 1 and ".embeddings." not in name}
-        shapes = {name: self.sources[name].shape for name in hidden if config.muon_momentum is not None}
-        self.muon = Muon(self.parameters, shapes, config.muon_momentum or 0.0, config.weight_decay, self.share)
-        rest = [p for name, p in self.parameters.items() if name not in shapes]
-        decayed = {p for p in rest if p.ndim > 1} if config.decay_embeddings else set(hidden.values())
-        groups = [
-            {"params": [p for p in rest if p in decayed], "weight_decay": config.weight_decay},
-            {"params": [p for p in rest if p not in decayed], "weight_decay": 0.0},
-        ]
-        self.adam = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
+        self.config = config
+        self.share = share_of(model)
+        self.model_parameters = dict(model.named_parameters())
+        self.parameters = {name: local(parameter) for name, parameter in self.model_parameters.items()}
+
+        muon_shapes = {}
+        if config.muon_momentum is not None:
+            muon_shapes = {
+                name: parameter.shape
+                for name, parameter in self.model_parameters.items()
+                if _is_hidden_matrix(name, parameter)
+            }
+        self.muon = Muon(self.parameters, muon_shapes, config.muon_momentum or 0.0, config.weight_decay, self.share)
+        adam_parameters = {name: rows for name, rows in self.parameters.items() if name not in muon_shapes}
+        self.adam = _adamw(adam_parameters, config)
 
     def update(self, lr: float, loss_scale: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply and clear the gradients. Returns their norm, and whether it was not finite and nothing changed."""
-        for name, source in self.sources.items():
-            rows = self.parameters[name]
-            rows.data = local(source)  # FSDP moves them when it first runs.
-            rows.grad, source.grad = None if source.grad is None else local(source.grad), None
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
-        if self.share.ranks > 1:
-            distributed.all_reduce(norm.square_())
-            norm = norm.sqrt()
-        norm = norm / loss_scale
+        """Apply and clear the gradients. Return their norm, and whether it was not finite so that nothing changed."""
+        self._take_gradients()
+        norm = self._gradient_norm() / loss_scale
         skipped = ~norm.isfinite()
         grad_scale = loss_scale * (norm / self.config.clip_norm).clamp_min(1.0)
         for group in self.adam.param_groups:
@@ -48,13 +47,31 @@ class Optimizer:
         self.muon.step(lr, grad_scale, skipped)
         return norm, skipped
 
+    def _take_gradients(self) -> None:
+        """Move the gradients from the model's parameters to this rank's rows of them."""
+        for name, parameter in self.model_parameters.items():
+            rows = self.parameters[name]
+            rows.data = local(parameter)  # FSDP moves them when it first runs.
+            rows.grad = None if parameter.grad is None else local(parameter.grad)
+            parameter.grad = None
+
+    def _gradient_norm(self) -> Tensor:
+        """Return the norm of the whole gradient, over all ranks' rows."""
+        norm = nn.utils.get_total_norm([rows.grad for rows in self.parameters.values() if rows.grad is not None])
+        if self.share.ranks == 1:
+            return norm
+        squared = norm.square_()
+        distributed.all_reduce(squared)
+        return squared.sqrt()
+
     def state_dict(self) -> dict[str, Tensor]:
-        adam = {
-            f"{name}/{key}": value
-            for name, p in self.parameters.items()
-            for key, value in self.adam.state.get(p, {}).items()
-        }
-        return adam | {f"{name}/momentum": value for name, value in self.muon.momentum.items()}
+        state = {}
+        for name, rows in self.parameters.items():
+            for key, value in self.adam.state.get(rows, {}).items():
+                state[f"{name}/{key}"] = value
+        for name, momentum in self.muon.momentum.items():
+            state[f"{name}/momentum"] = momentum
+        return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for path, value in state.items():
@@ -62,4 +79,26 @@ class Optimizer:
             if key == "momentum":
                 self.muon.momentum[name].copy_(value)
             else:
-                self.adam.state[self.parameters[name]][key] = value.to(self.parameters[name].device, copy=True)
+                rows = self.parameters[name]
+                self.adam.state[rows][key] = value.to(rows.device, copy=True)
+
+
+def _is_hidden_matrix(name: str, parameter: Tensor) -> bool:
+    return parameter.ndim > 1 and ".embeddings." not in name
+
+
+def _adamw(parameters: dict[str, Tensor], config: OptimizerConfig) -> torch.optim.AdamW:
+    """Make an AdamW that decays the hidden matrices, the embeddings if the config says so, and no bias or gain."""
+    decayed = []
+    undecayed = []
+    for name, parameter in parameters.items():
+        decays = parameter.ndim > 1 if config.decay_embeddings else _is_hidden_matrix(name, parameter)
+        if decays:
+            decayed.append(parameter)
+        else:
+            undecayed.append(parameter)
+    groups = [
+        {"params": decayed, "weight_decay": config.weight_decay},
+        {"params": undecayed, "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)

@@ -9,27 +9,47 @@ from torch.nn import functional as F
 
 from xlm_models.config import EncoderConfig
 
+_TOKENS = "encoder.embeddings.tokens"
+_POSITIONS = "encoder.embeddings.positions"
+_LANGUAGES = "encoder.embeddings.languages"
+_OUTPUT_BIAS = "head.bias"
+
 
 def carry_over(
     tensors: dict[str, Tensor], old: EncoderConfig, new: EncoderConfig, sources: Sequence[Sequence[int]] | None = None
 ) -> dict[str, Tensor]:
-    """Of the weights, or of the optimizer's state, whose keys are a parameter's name, a slash and more.
+    """Fit the weights, or the optimizer's state, to the new config. The state's keys are PARAMETER/KIND.
 
     With `sources`, each token's row is the mean of those old rows.
     """
     carried = {}
     for key, tensor in tensors.items():
         name = key.partition("/")[0]
-        if name == "encoder.embeddings.languages" and not new.languages:
+        if name == _LANGUAGES and not new.languages:
             continue
-        if name == "encoder.embeddings.languages" and tensor.ndim:  # By code. A new language starts at the mean.
-            by_code = dict(zip(old.languages, tensor, strict=True))
-            tensor = torch.stack([by_code.get(code, tensor.mean(0)) for code in new.languages])
-        elif name == "encoder.embeddings.positions" and tensor.ndim:  # Repeating them keeps what neighbours mean.
-            tensor = tensor[torch.arange(new.max_len) % old.max_len]
-        elif name in ("encoder.embeddings.tokens", "head.bias") and tensor.ndim and sources:
-            flat, starts = torch.tensor([t for own in sources for t in own]), np.cumsum([0, *map(len, sources[:-1])])
-            means = F.embedding_bag(flat, tensor.view(len(tensor), -1), torch.tensor(starts))
-            tensor = means.view(-1, *tensor.shape[1:])
-        carried[key] = tensor
+        if tensor.ndim == 0:  # Adam's count of steps has no rows.
+            carried[key] = tensor
+        elif name == _LANGUAGES:
+            carried[key] = _language_rows(tensor, old.languages, new.languages)
+        elif name == _POSITIONS:  # Repeating them keeps what neighbours mean.
+            carried[key] = tensor[torch.arange(new.max_len) % old.max_len]
+        elif name in (_TOKENS, _OUTPUT_BIAS) and sources:
+            carried[key] = _mean_rows(tensor, sources)
+        else:
+            carried[key] = tensor
     return carried
+
+
+def _language_rows(table: Tensor, old_codes: Sequence[str], new_codes: Sequence[str]) -> Tensor:
+    """Give each language the row that its code had. A new language starts at the mean."""
+    by_code = dict(zip(old_codes, table, strict=True))
+    mean = table.mean(0)
+    return torch.stack([by_code.get(code, mean) for code in new_codes])
+
+
+def _mean_rows(table: Tensor, sources: Sequence[Sequence[int]]) -> Tensor:
+    """Turn a table [old V, …] into [new V, …], where row i is the mean of the old rows `sources[i]`."""
+    old_rows = torch.tensor([row for rows in sources for row in rows])
+    starts = torch.tensor(np.cumsum([0, *map(len, sources[:-1])]))
+    means = F.embedding_bag(old_rows, table.view(len(table), -1), starts)
+    return means.view(-1, *table.shape[1:])

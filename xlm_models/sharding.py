@@ -1,5 +1,6 @@
 """FSDP2: each rank holds some rows of every parameter, and of its gradient and its optimizer's state."""
 
+import math
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,28 +15,31 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's rows. A model that is not sharded is the one share of itself."""
+    """A share is one rank's rows of every tensor. A model that is not sharded has a single share."""
 
     rank: int = 0
     ranks: int = 1
 
     def rows(self, length: int) -> range:
-        """As FSDP cuts them: equal parts, of which the last ones may be short or empty."""
-        size = -(-length // self.ranks)
+        """Return this rank's rows as FSDP cuts them: in equal parts, of which the last ones may be short or empty."""
+        size = math.ceil(length / self.ranks)
         return range(length)[self.rank * size : (self.rank + 1) * size]
 
     def cut(self, whole: Tensor) -> Tensor:
+        """Return this rank's rows of a tensor. Every rank has all of a scalar."""
         if not whole.ndim:
             return whole
-        return whole[(rows := self.rows(len(whole))).start : rows.stop]
+        rows = self.rows(len(whole))
+        return whole[rows.start : rows.stop]
 
     def join(self, part: Tensor, length: int) -> Tensor:
-        """Every rank must call this."""
+        """Gather all ranks' parts into the whole tensor of `length` rows. Every rank must call this."""
         if self.ranks == 1:
             return part
-        size = -(-length // self.ranks)
+        size = math.ceil(length / self.ranks)
         whole = part.new_empty(size * self.ranks, *part.shape[1:])
-        distributed.all_gather(list(whole.split(size)), F.pad(part, (0, 0) * (part.ndim - 1) + (0, size - len(part))))
+        padding = (0, 0) * (part.ndim - 1) + (0, size - len(part))  # F.pad lists the last dimension first.
+        distributed.all_gather(list(whole.split(size)), F.pad(part, padding))
         return whole[:length]
 
 
@@ -48,34 +52,42 @@ def share_of(model: Model) -> Share:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, in the same memory."""
+    """Return this rank's rows of a tensor, in the same memory."""
     detached = tensor.detach()
     return detached.to_local() if hasattr(detached, "to_local") else detached
 
 
 def shard(model: AnyModel, device: torch.device, dtype: torch.dtype) -> AnyModel:
-    """In place, a block at a time. Between GPUs blocks travel in `dtype`, and gradients are summed in fp32.
+    """Shard the model in place, by blocks. Between GPUs blocks travel in `dtype`, and gradients are summed in fp32.
 
     The embeddings and the head are tied, so they are one unit. A model on the meta device gets empty rows.
     """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh, empty = init_device_mesh(device.type, (distributed.get_world_size(),)), model.device.type == "meta"
-    policy = MixedPrecisionPolicy(dtype if device.type == "cuda" else None, torch.float32, cast_forward_inputs=False)
+    mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+    is_empty = model.device.type == "meta"
+    policy = MixedPrecisionPolicy(
+        param_dtype=dtype if device.type == "cuda" else None, reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
     for block in model.encoder.blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh)
-    return model.to_empty(device=device) if empty else model
+    return model.to_empty(device=device) if is_empty else model
 
 
 def whole(model: AnyModel, dtype: torch.dtype) -> AnyModel:
-    """A model that any rank can call by itself, under autocast to `dtype`. Every rank must call this."""
+    """Return a model that any rank can call by itself, under autocast to `dtype`. Every rank must call this."""
     if not is_sharded(model):
         return model
-    weights = {
-        name: share_of(model).join(local(p).to(dtype if p.ndim > 1 and ".blocks." in name else p.dtype), len(p))
-        for name, p in model.named_parameters()
-    }
-    plain = next(kind for kind in type(model).__mro__ if not hasattr(kind, "unshard"))
-    return plain.from_weights(model.config, weights)  # type: ignore[attr-defined]
+    share = share_of(model)
+    weights = {}
+    for name, parameter in model.named_parameters():
+        rows = local(parameter)
+        is_block_matrix = parameter.ndim > 1 and ".blocks." in name
+        if is_block_matrix:
+            rows = rows.to(dtype)
+        weights[name] = share.join(rows, len(parameter))
+    # FSDP gives the model a subclass of its own.
+    plain_class = next(base for base in type(model).__mro__ if not hasattr(base, "unshard"))
+    return plain_class.from_weights(model.config, weights)  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from xlm_models.tokenizers import Tokenizer
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """One row of tokens, and the positions at which the model answers: the first token's, or one for each word."""
+    """A window is one row of tokens, with the positions at which the model answers: the first, or one for each word."""
 
     tokens: list[int]
     answers: list[int]
@@ -22,16 +22,27 @@ class Window:
 def as_examples(texts: Any, kind: TaskKind) -> list[Sequence[str]]:
     """Return what a user gave to predict on, be it a list, an array or a table, as the texts of each example."""
     is_table = hasattr(texts, "to_numpy")
+    items = texts.to_numpy() if is_table else texts
     examples: list[Sequence[str]] = []
-    for number, item in enumerate(texts.to_numpy() if is_table else texts, 1):
-        parts = [item] if isinstance(item, str) or not isinstance(item, Iterable) else list(item)
-        is_text = all(isinstance(part, str) for part in parts) and not isinstance(item, Mapping)
-        if not is_text or (kind != "tagging" and len(parts) not in (1, 2)):
-            wanted = "a list of words" if kind == "tagging" else "a pair of strings"
-            raise UserError(f"Text {number} is neither a string nor {wanted}.")
+    for number, item in enumerate(items, 1):
+        parts = _checked_parts(item, number, kind)
         is_sentence = isinstance(item, str) or (is_table and len(parts) == 1)
-        examples.append(parts[0].split() if kind == "tagging" and is_sentence else parts)
+        if kind == "tagging" and is_sentence:
+            parts = parts[0].split()
+        examples.append(parts)
     return examples
+
+
+def _checked_parts(item: Any, number: int, kind: TaskKind) -> list[str]:
+    """Return the strings of one example, or raise if they do not suit this kind of task."""
+    is_single = isinstance(item, str) or not isinstance(item, Iterable)
+    parts = [item] if is_single else list(item)
+    is_text = all(isinstance(part, str) for part in parts) and not isinstance(item, Mapping)
+    has_right_count = kind == "tagging" or len(parts) in (1, 2)
+    if not (is_text and has_right_count):
+        wanted = "a list of words" if kind == "tagging" else "a pair of strings"
+        raise UserError(f"Text {number} is neither a string nor {wanted}.")
+    return parts
 
 
 def task_windows(
@@ -42,7 +53,7 @@ def task_windows(
     def encode_texts(texts: Sequence[str]) -> list[list[int]]:
         return [row[1:-1] for row in tokenizer.encode(texts)]
 
-    room = seq_len - 2
+    room = seq_len - 2  # Without <s> and </s>.
     encode = tokenizer.encode_words if kind == "tagging" else encode_texts
     encoded = encode_starts((text for example in examples for text in example), encode, seq_len)
     for example in examples:
@@ -50,7 +61,7 @@ def task_windows(
         if kind == "tagging":
             yield _word_windows(parts, room, tokenizer)
         else:
-            yield [Window(_joined(parts, room, tokenizer), [0], [])]
+            yield [Window(_joined(parts, room, tokenizer), answers=[0], after_mark=[])]
 
 
 def _joined(texts: Sequence[list[int]], room: int, tokenizer: Tokenizer) -> list[int]:
@@ -74,13 +85,16 @@ def _word_windows(words: Sequence[list[int]], room: int, tokenizer: Tokenizer) -
     windows: list[Window] = []
     for word in words:
         pieces = word[:room] or [ids.unk]
-        if not windows or len(windows[-1].tokens) + len(pieces) > room + 1:
-            windows.append(Window([ids.bos], [], []))
+        has_room = bool(windows) and len(windows[-1].tokens) - 1 + len(pieces) <= room  # <s> takes none of it.
+        if not has_room:
+            windows.append(Window([ids.bos], answers=[], after_mark=[]))
         window = windows[-1]
-        is_marked = len(pieces) > 1 and not tokenizer.spelling(pieces[0])
-        if is_marked:
+        position = len(window.tokens)
+        opens_with_bare_mark = len(pieces) > 1 and not tokenizer.spelling(pieces[0])
+        if opens_with_bare_mark:
             window.after_mark.append(len(window.answers))
-        window.answers.append(len(window.tokens) + is_marked)
+            position += 1
+        window.answers.append(position)
         window.tokens.extend(pieces)
     for window in windows:
         window.tokens.append(ids.eos)

@@ -14,12 +14,15 @@ from xlm_models.model import INIT_STD, LanguageModel, Model
 
 
 class TaskHead(nn.Module):
-    """What transformers' class for the layout has: XLM-R puts tanh before a sentence's label, ModernBERT GELU and a
-    norm before any, and XLM nothing."""
+    """The head is that of transformers' class for the layout.
+
+    XLM-R puts tanh before a sentence's label, ModernBERT puts GELU and a norm before any label, and XLM puts nothing.
+    """
 
     def __init__(self, config: EncoderConfig, task: Task) -> None:
         super().__init__()
-        self.dropout, self.modern = config.dropout, config.modern
+        self.dropout = config.dropout
+        self.modern = config.modern
         self.tanh = config.layout.startswith("xlm-r") and task.kind != "tagging"
         if self.tanh or self.modern:
             self.dense = linear(config, config.width, config.width)
@@ -42,11 +45,12 @@ class TaskModel(Model):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__(config)
         assert config.task is not None
-        self.task, self.head = config.task, TaskHead(config, config.task)
+        self.task = config.task
+        self.head = TaskHead(config, config.task)
 
     @classmethod
     def on(cls, trained: Model, task: Task, seed: int, dropout: float | None = None) -> "TaskModel":
-        """A new head on that model's encoder, whose weights it takes over. ModernBERT's keeps its dense layer."""
+        """Put a new head on a trained encoder, whose weights it takes over. ModernBERT's head keeps its dense layer."""
         config = trained.config.for_task(task, dropout)
         head = new_head(config, task, seed).state_dict()
         if config.modern and isinstance(trained, LanguageModel):
@@ -55,7 +59,7 @@ class TaskModel(Model):
         return cls.from_weights(config, weights | trained.encoder.state_dict(prefix="encoder."))
 
     def logits(self, inputs: Inputs[Tensor]) -> Tensor:
-        """[B, T, labels]"""
+        """Return the logits [B, T, labels] at the inputs' positions."""
         return self.head(self.encoder(inputs))
 
     def answers(self, logits: Tensor) -> list[list[Any]]:
@@ -69,7 +73,8 @@ class TaskModel(Model):
 
 
 def new_head(config: EncoderConfig, task: Task, seed: int) -> TaskHead:
-    head, generator = TaskHead(config, task), torch.Generator().manual_seed(seed)
+    head = TaskHead(config, task)
+    generator = torch.Generator().manual_seed(seed)
     for layer in head.children():
         if isinstance(layer, nn.Linear):
             nn.init.normal_(layer.weight, std=INIT_STD, generator=generator)
@@ -79,7 +84,7 @@ def new_head(config: EncoderConfig, task: Task, seed: int) -> TaskHead:
 
 
 def task_loss(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
-    """Summed over the targets."""
+    """Sum the targets' losses: squared errors in regression, and otherwise cross-entropies."""
     if task.kind == "regression":
         return (logits[..., 0].float() - labels).square().sum()
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum")
