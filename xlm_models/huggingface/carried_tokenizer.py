@@ -27,5 +27,9 @@ class AllScriptsXLMTokenizer(XLMTokenizer):
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> Any:
         saved = map(Path, super().save_vocabulary(save_directory, filename_prefix))
-        names = self.vocab_files_names.values()
-        return tuple(str(path.replace(path.with_name(name))) for path, name in zip(saved, names, strict=True))
+        renamed = []
+        for path, name in zip(saved, self.vocab_files_names.values(), strict=True):
+            target = path.with_name(name)
+            path.replace(target)
+            renamed.append(str(target))
+        return tuple(renamed)

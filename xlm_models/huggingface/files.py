@@ -37,7 +37,8 @@ def weight_files(folder: Path) -> list[Path]:
     """Return the safetensors files that the folder should have."""
     if not (folder / INDEX).exists():
         return [folder / WEIGHTS]
-    return [folder / name for name in sorted(set(read_json(folder / INDEX)["weight_map"].values()))]
+    shard_of_tensor = read_json(folder / INDEX)["weight_map"]
+    return [folder / name for name in sorted(set(shard_of_tensor.values()))]
 
 
 def weight_names(folder: Path) -> set[str] | None:

@@ -19,7 +19,8 @@ def save_folder(model: Model, tokenizer: Tokenizer, folder: Path, lang: str | No
 
     `lang` is what a model with language embeddings reads when transformers is not told a language.
     """
-    config, weights = to_hf_config(model.config, tokenizer.ids), model.state_dict()
+    config = to_hf_config(model.config, tokenizer.ids)
+    weights = model.state_dict()
     if lang:
         config["lang_id"] = model.config.language_row(lang)
         weights = with_default_language(weights, config["lang_id"])

@@ -17,9 +17,15 @@ TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, FAST, "special_tokens_map.json", "added_
 # transformers or sentence-transformers reads these beside any model, so one that is left over changes the next.
 ALWAYS_READ = (
     *TOKENIZER_SETTINGS,
-    *(CONFIG, INDEX, "generation_config.json", "chat_template.jinja"),
-    *("adapter_config.json", "adapter_model.safetensors"),
-    *(MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    CONFIG,
+    INDEX,
+    "generation_config.json",
+    "chat_template.jinja",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    MODULES,
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
 _SHARD = r"(-\d{5}-of-\d{5})?"
 _WEIGHTS = re.compile(
@@ -32,7 +38,8 @@ _WORDPIECE = ("vocab.txt",)
 
 def model_files(folder: Path) -> set[Path]:
     """Return the files of the model in this folder, but for its card. A folder with no model has none."""
-    if "model_type" not in _settings(folder / CONFIG) and not (folder / MODULES).is_file():
+    has_model = "model_type" in _settings(folder / CONFIG) or (folder / MODULES).is_file()
+    if not has_model:
         return set()
     names = [*ALWAYS_READ, *_vocabulary_names(folder), *_code_names(folder)]
     files = {folder / name for name in names} | _weights(folder)
@@ -46,12 +53,14 @@ def _weights(folder: Path) -> set[Path]:
 
 
 def _module_folders(folder: Path) -> list[Path]:
-    """sentence-transformers keeps each module in a folder, such as `1_Pooling`."""
+    """Return the folders, such as `1_Pooling`, in which sentence-transformers keeps a model's modules."""
     listed = [module.get("path") for module in _content(folder / MODULES, list) if isinstance(module, dict)]
-    return [child for child in folder.iterdir() if child.name in listed and child.is_dir() and not child.is_symlink()]
+    subfolders = [child for child in folder.iterdir() if child.is_dir() and not child.is_symlink()]
+    return [child for child in subfolders if child.name in listed]
 
 
 def _vocabulary_names(folder: Path) -> list[str]:
+    """Return the names of the vocabulary files that this model's tokenizer may have."""
     tokenizer_class = str(_settings(folder / TOKENIZER_CONFIG).get("tokenizer_class"))
     if tokenizer_class.endswith("XLMTokenizer"):
         ids_file, codes_file = PLAIN_FILES if tokenizer_class == "XLMTokenizer" else CARRIED_FILES
@@ -62,23 +71,28 @@ def _vocabulary_names(folder: Path) -> list[str]:
     if kind == "Unigram":
         return [*_SENTENCEPIECE]
     # Nothing says which files it reads, so it is the first kind that is there.
-    kinds = [PLAIN_FILES, *((name,) for name in _SENTENCEPIECE), _WORDPIECE]
-    return next((list(names) for names in kinds if all((folder / name).exists() for name in names)), [])
+    candidates = [PLAIN_FILES, *((name,) for name in _SENTENCEPIECE), _WORDPIECE]
+    for names in candidates:
+        if all((folder / name).exists() for name in names):
+            return list(names)
+    return []
 
 
 def _fastbpe_names(folder: Path, ids_file: str, codes_file: str) -> list[str]:
     """Our BPE exports also hold fastBPE's two files. They are the model's if they hold its merges and its pieces."""
     names = []
-    if (codes := _lines(folder / bpe.CODES)) and codes == _lines(folder / codes_file):
+    codes = _lines(folder / bpe.CODES)
+    if codes and codes == _lines(folder / codes_file):
         names.append(bpe.CODES)
-    symbols = {bpe.symbol_of(line.rpartition(" ")[0]) for line in _lines(folder / bpe.VOCAB)}
+    pieces = [line.rpartition(" ")[0] for line in _lines(folder / bpe.VOCAB)]
+    symbols = set(map(bpe.symbol_of, pieces))
     if symbols and symbols == _settings(folder / ids_file).keys() - bpe.SPECIALS:
         names.append(bpe.VOCAB)
     return names
 
 
 def _code_names(folder: Path) -> list[str]:
-    """A model may carry Python modules, which its `auto_map` names as in "module.Class"."""
+    """Return the Python files that a model carries, which its `auto_map` names as in "module.Class"."""
     maps = [_settings(folder / name).get("auto_map") for name in (CONFIG, TOKENIZER_CONFIG)]
     names = [f"{module}.py" for module in re.findall(r"'(\w+)\.\w+'", repr(maps))]
     if CARRIED_CODE[0].name in names:
@@ -87,7 +101,9 @@ def _code_names(folder: Path) -> list[str]:
 
 
 def _lines(file: Path) -> list[str]:
-    return file.read_bytes().decode(errors="replace").split("\n")[:-1] if file.is_file() else []
+    if not file.is_file():
+        return []
+    return file.read_bytes().decode(errors="replace").split("\n")[:-1]
 
 
 def _settings(file: Path) -> dict[str, Any]:

@@ -29,35 +29,38 @@ def global_period(config: EncoderConfig) -> int | None:
 def to_hf_attention(config: EncoderConfig) -> dict[str, Any]:
     """Return the keys of both versions."""
     thetas = {_GLOBAL: config.rope_theta, _LOCAL: config.local_rope_theta}
-    return {
-        "local_attention": config.local_window,
+    version_5 = {
         "layer_types": [_LOCAL if index in config.local_layers else _GLOBAL for index in range(config.layers)],
         "rope_parameters": {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in thetas.items()},
-        _PERIOD: global_period(config) or _NO_PERIOD,
-        **{key: thetas[kind] for kind, (key, _) in _THETAS.items()},
     }
+    version_4: dict[str, Any] = {_PERIOD: global_period(config) or _NO_PERIOD}
+    for kind, (key, _) in _THETAS.items():
+        version_4[key] = thetas[kind]
+    return {"local_attention": config.local_window, **version_5, **version_4}
 
 
-def from_hf_attention(theirs: dict[str, Any]) -> dict[str, Any]:
+def from_hf_attention(hf_config: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of our config. Version 5's keys count where there are any, as they do in transformers 5."""
-    if layer_types := theirs.get("layer_types"):
+    if layer_types := hf_config.get("layer_types"):
         local_layers = tuple(index for index, kind in enumerate(layer_types) if kind == _LOCAL)
     else:
-        local_layers = local_layers_between(theirs["num_hidden_layers"], theirs.get(_PERIOD, GLOBAL_PERIOD))
-    global_theta = _theta(theirs, _GLOBAL)
+        local_layers = local_layers_between(hf_config["num_hidden_layers"], hf_config.get(_PERIOD, GLOBAL_PERIOD))
+    global_theta = _theta(hf_config, _GLOBAL)
     return {
         "local_layers": local_layers,
-        "local_window": theirs["local_attention"],
+        "local_window": hf_config["local_attention"],
         "rope_theta": global_theta,
-        "local_rope_theta": _theta(theirs, _LOCAL) or global_theta,  # Version 4 takes null to mean the global one.
+        "local_rope_theta": _theta(hf_config, _LOCAL) or global_theta,  # Version 4 takes null to mean the global one.
     }
 
 
-def _theta(theirs: dict[str, Any], kind: str) -> float | None:
-    by_kind = theirs.get("rope_parameters") or {}
-    rope = (by_kind.get(kind) or {}) | (theirs.get("rope_scaling") or {})
+def _theta(hf_config: dict[str, Any], kind: str) -> float | None:
+    """Return RoPE's theta for one kind of layer, from version 5's key, or else version 4's, or else the default."""
+    by_kind = hf_config.get("rope_parameters") or {}
+    scaling = hf_config.get("rope_scaling") or {}
+    rope = (by_kind.get(kind) or {}) | scaling
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type != "default":
         raise Unsupported(f"This model has RoPE of type {rope_type}, and only the default is supported.")
-    key, default = _THETAS[kind]
-    return rope.get("rope_theta", theirs.get(key, default))
+    version_4_key, default = _THETAS[kind]
+    return rope.get("rope_theta", hf_config.get(version_4_key, default))

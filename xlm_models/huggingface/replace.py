@@ -41,7 +41,8 @@ def replacing_model(folder: Path, also_replace: Collection[Path] = ()) -> Iterat
 
 def _refuse_files_in_the_way(folder: Path, new: Path, old_files: set[Path]) -> None:
     needed = {*ALWAYS_READ, *(file.name for file in new.iterdir())}
-    in_the_way = sorted(name for name in needed if os.path.lexists(folder / name) and folder / name not in old_files)
+    present = [name for name in needed if os.path.lexists(folder / name)]
+    in_the_way = sorted(name for name in present if folder / name not in old_files)
     if in_the_way:
         raise UserError(
             f"In the way of the export, and no part of a model in {folder}: {', '.join(in_the_way)}. "

@@ -35,42 +35,53 @@ def save_tokenizer(tokenizer: Tokenizer, config: EncoderConfig, folder: Path) ->
 def read_tokenizer(folder: Path) -> Tokenizer:
     settings = read_json(folder / TOKENIZER_CONFIG) if (folder / TOKENIZER_CONFIG).exists() else {}
     if settings.get("tokenizer_class") not in _READING_ONLY_FAST:
-        for names in (CARRIED_FILES, PLAIN_FILES):
-            if all((folder / name).exists() for name in names):
-                return _read_bpe(folder, *names, settings)
+        for ids_file, codes_file in (CARRIED_FILES, PLAIN_FILES):
+            if (folder / ids_file).exists() and (folder / codes_file).exists():
+                return _read_bpe(folder, ids_file, codes_file, settings)
         if not (folder / FAST).exists():
             raise Unsupported(f"{folder / FAST} is missing. Save the model and its tokenizer into the same folder.")
     return tokenizer_json.from_hf_tokenizer(read_json(folder / FAST))
 
 
 def _save_bpe(tokenizer: bpe.BpeTokenizer, folder: Path, layout: Layout) -> dict[str, Any]:
-    carried = tokenizer.words.all_scripts
-    ids_file, codes_file = CARRIED_FILES if carried else PLAIN_FILES
-    symbols = [*bpe.SPECIALS, *map(bpe.symbol_of, tokenizer.pieces[len(bpe.SPECIALS) :])]
+    """Write the files that transformers reads and those that fastBPE reads. Return the tokenizer's settings."""
+    is_carried = tokenizer.words.all_scripts
+    ids_file, codes_file = CARRIED_FILES if is_carried else PLAIN_FILES
+    tokenizer_class = _CARRIED_CLASS if is_carried else "XLMTokenizer"
+
+    ordinary_pieces = tokenizer.pieces[len(bpe.SPECIALS) :]
+    symbols = [*bpe.SPECIALS, *map(bpe.symbol_of, ordinary_pieces)]
     write_json(folder / ids_file, {symbol: token for token, symbol in enumerate(symbols)})
-    for name, ours in [(codes_file, bpe.CODES), (bpe.CODES, bpe.CODES), (bpe.VOCAB, bpe.VOCAB)]:
-        (folder / name).write_bytes(tokenizer.files[ours])
+    (folder / codes_file).write_bytes(tokenizer.files[bpe.CODES])
+    for name in (bpe.CODES, bpe.VOCAB):
+        (folder / name).write_bytes(tokenizer.files[name])
+
     settings: dict[str, Any] = {
-        "tokenizer_class": _CARRIED_CLASS if carried else "XLMTokenizer",
+        "tokenizer_class": tokenizer_class,
         "do_lowercase_and_remove_accent": tokenizer.words.lowercase,
-        **dict.fromkeys(["bos_token", "cls_token", "sep_token"], "</s>"),  # transformers would open a row with <s>.
+        "bos_token": "</s>",  # transformers would open a row with <s>.
+        "cls_token": "</s>",
+        "sep_token": "</s>",
     }
     # Beside these two layouts, AutoTokenizer of transformers 5 heeds the class only if there is an auto_map.
-    if carried or layout in ("modern", "xlm-r-xl"):
+    if is_carried or layout in ("modern", "xlm-r-xl"):
         for path in CARRIED_CODE:
             shutil.copyfile(path, folder / path.name)
-        settings["auto_map"] = {"AutoTokenizer": [f"{CARRIED_CODE[0].stem}.{settings['tokenizer_class']}", None]}
+        settings["auto_map"] = {"AutoTokenizer": [f"{CARRIED_CODE[0].stem}.{tokenizer_class}", None]}
     return settings
 
 
 def _read_bpe(folder: Path, ids_file: str, codes_file: str, settings: dict[str, Any]) -> Tokenizer:
     ids = read_json(folder / ids_file)
     symbols = sorted(ids, key=ids.get)
-    if tuple(symbols[: len(bpe.SPECIALS)]) != bpe.SPECIALS or ids[symbols[-1]] != len(ids) - 1:
+    has_xlm_specials = tuple(symbols[: len(bpe.SPECIALS)]) == bpe.SPECIALS
+    if not has_xlm_specials or max(ids.values()) != len(ids) - 1:
         raise Unsupported("This model's tokenizer is not a BPE vocabulary with XLM's special tokens.")
-    carried = (ids_file, codes_file) == CARRIED_FILES
-    return bpe.BpeTokenizer(
-        bpe.parse_codes((folder / codes_file).read_text(encoding="utf-8").split("\n"), str(folder / codes_file)),
-        [(bpe.piece_of(symbol), 0) for symbol in symbols[len(bpe.SPECIALS) :]],
-        {"all_scripts": carried, "lowercase": settings.get("do_lowercase_and_remove_accent", True)},
-    )
+    code_lines = (folder / codes_file).read_text(encoding="utf-8").split("\n")
+    codes = bpe.parse_codes(code_lines, str(folder / codes_file))
+    pieces = [(bpe.piece_of(symbol), 0) for symbol in symbols[len(bpe.SPECIALS) :]]
+    word_settings = {
+        "all_scripts": (ids_file, codes_file) == CARRIED_FILES,
+        "lowercase": settings.get("do_lowercase_and_remove_accent", True),
+    }
+    return bpe.BpeTokenizer(codes, pieces, word_settings)

@@ -11,12 +11,14 @@ from xlm_models.huggingface.config import XLM_R_IDS, first_position
 from xlm_models.tasks import model_class
 from xlm_models.tokenizers import SpecialIds
 
-_POSITIONS, _LANGUAGES = "encoder.embeddings.positions", "encoder.embeddings.languages"
+_POSITIONS = "encoder.embeddings.positions"
+_LANGUAGES = "encoder.embeddings.languages"
 _TOKEN_TYPES = "roberta.embeddings.token_type_embeddings.weight"
 _WITH_TOKEN_TYPES = ("xlm-r", "xlm-r-xl")
 _ENCODER_PREFIXES = {"xlm": "transformer.", "xlm-r": "roberta.", "xlm-r-xl": "roberta.", "modern": "model."}
 
-# Replacements that turn one of our names into theirs, applied in order. {} stands for query, key and value.
+# Replacements that turn one of our names into transformers', applied in order.
+# {} stands for query, key and value, and {0[0]} for their first letters.
 _ROBERTA = [
     (r"^head\.norm", "lm_head.layer_norm"),
     (r"^head", "lm_head"),
@@ -72,47 +74,67 @@ def _task_renames(config: EncoderConfig) -> list[tuple[str, str]]:
     return [(r"^head\.out", "classifier.out_proj"), (r"^head", "classifier")]
 
 
-def _their_names(name: str, config: EncoderConfig) -> list[str]:
+def _hf_names(name: str, config: EncoderConfig) -> list[str]:
+    """Return transformers' name for one of our tensors, or three names where it keeps query, key and value apart."""
     for pattern, replacement in _task_renames(config) + _RENAMES[config.layout]:
         name = re.sub(pattern, replacement, name)
-    return [name.format(part) for part in ("query", "key", "value")] if "{" in name else [name]
+    if "{" not in name:
+        return [name]
+    return [name.format(part) for part in ("query", "key", "value")]
 
 
-def with_default_language(ours: dict[str, Tensor], row: int) -> dict[str, Tensor]:
-    """The same model, with that language's embedding moved into the positions.
+def with_default_language(weights: dict[str, Tensor], row: int) -> dict[str, Tensor]:
+    """Return weights of the same model, with one language's embedding moved into the positions.
 
     transformers adds none unless it is given `langs`, which its pipelines never do. They then read this language.
     """
-    own = ours[_LANGUAGES][row]
-    return ours | {_LANGUAGES: ours[_LANGUAGES] - own, _POSITIONS: ours[_POSITIONS] + own}
+    language = weights[_LANGUAGES][row]  # [W]
+    return weights | {_LANGUAGES: weights[_LANGUAGES] - language, _POSITIONS: weights[_POSITIONS] + language}
 
 
-def to_hf_weights(config: EncoderConfig, ours: dict[str, Tensor], ids: SpecialIds = XLM_R_IDS) -> dict[str, Tensor]:
-    theirs = {}
+def to_hf_weights(config: EncoderConfig, weights: dict[str, Tensor], ids: SpecialIds = XLM_R_IDS) -> dict[str, Tensor]:
+    hf_weights = {}
     if config.layout in _WITH_TOKEN_TYPES:
-        positions = ours[_POSITIONS]
-        ours = ours | {_POSITIONS: torch.cat([positions.new_zeros(first_position(ids.pad), config.width), positions])}
-        theirs[_TOKEN_TYPES] = positions.new_zeros(1, config.width)
-    for name, tensor in ours.items():
-        names = _their_names(name, config)
-        theirs |= zip(names, [part.clone() for part in tensor.chunk(3)] if len(names) > 1 else [tensor], strict=True)
-    return theirs
+        positions = weights[_POSITIONS]
+        unused_positions = positions.new_zeros(first_position(ids.pad), config.width)
+        weights = weights | {_POSITIONS: torch.cat([unused_positions, positions])}
+        hf_weights[_TOKEN_TYPES] = positions.new_zeros(1, config.width)
+    for name, tensor in weights.items():
+        hf_names = _hf_names(name, config)
+        if len(hf_names) == 1:
+            hf_weights[hf_names[0]] = tensor
+            continue
+        for hf_name, part in zip(hf_names, tensor.chunk(3), strict=True):
+            hf_weights[hf_name] = part.clone()  # safetensors refuses tensors that share memory.
+    return hf_weights
 
 
-def from_hf_weights(config: EncoderConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+def from_hf_weights(config: EncoderConfig, hf_weights: dict[str, Tensor]) -> dict[str, Tensor]:
     with torch.device("meta"):
-        wanted = {name: _their_names(name, config) for name in model_class(config)(config).state_dict()}
-    if "pred_layer.proj.weight" in theirs:  # Of two tied weights, safetensors keeps either.
-        theirs = {"transformer.embeddings.weight": theirs["pred_layer.proj.weight"]} | theirs
-    prefix = _ENCODER_PREFIXES[config.layout]
-    if not any(name.startswith(prefix) for name in theirs):  # An encoder that was saved by itself has no prefix.
-        theirs = {prefix + name: tensor for name, tensor in theirs.items()}
-    if missing := [name for names in wanted.values() for name in names if name not in theirs]:
-        raise UserError(f"This model lacks {missing[0]}. Copy or save it again.")
-    ours = {
-        name: (torch.cat([theirs[part] for part in names]) if len(names) > 1 else theirs[names[0]]).float()
-        for name, names in wanted.items()
-    }
+        empty_model = model_class(config)(config)
+    hf_weights = _under_usual_names(hf_weights, config.layout)
+    weights = {name: _joined(hf_weights, _hf_names(name, config)) for name in empty_model.state_dict()}
     if config.layout in _WITH_TOKEN_TYPES:  # Every token has type 0, so the positions can carry that row.
-        ours[_POSITIONS] = ours[_POSITIONS][-config.max_len :] + theirs[_TOKEN_TYPES][0]
-    return ours
+        weights[_POSITIONS] = weights[_POSITIONS][-config.max_len :] + hf_weights[_TOKEN_TYPES][0]
+    return weights
+
+
+def _under_usual_names(hf_weights: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """Undo the ways in which a saved model's names can differ from those in `_RENAMES`."""
+    if "pred_layer.proj.weight" in hf_weights:  # Of two tied weights, safetensors keeps either.
+        hf_weights = {"transformer.embeddings.weight": hf_weights["pred_layer.proj.weight"]} | hf_weights
+    prefix = _ENCODER_PREFIXES[layout]
+    if any(name.startswith(prefix) for name in hf_weights):
+        return hf_weights
+    # An encoder that was saved by itself has no prefix.
+    return {prefix + name: tensor for name, tensor in hf_weights.items()}
+
+
+def _joined(hf_weights: dict[str, Tensor], names: list[str]) -> Tensor:
+    """Return the named tensors as one, in fp32."""
+    for name in names:
+        if name not in hf_weights:
+            raise UserError(f"This model lacks {name}. Copy or save it again.")
+    if len(names) == 1:
+        return hf_weights[names[0]].float()
+    return torch.cat([hf_weights[name] for name in names]).float()

@@ -22,9 +22,12 @@ class SpecialIds:
 
     @classmethod
     def xlm_r(cls, vocab_size: int, mask: int | None = None) -> "SpecialIds":
-        """The mask is last, unless pieces were added after it."""
-        last = mask in (None, vocab_size - 1)
-        return cls(bos=0, pad=1, eos=2, unk=3, mask=mask or vocab_size - 1, words=range(4, vocab_size - last))
+        """Return XLM-R's ids. The mask is last, unless pieces were added after it."""
+        last_id = vocab_size - 1
+        if mask is None:
+            mask = last_id
+        words_end = last_id if mask == last_id else vocab_size
+        return cls(bos=0, pad=1, eos=2, unk=3, mask=mask, words=range(4, words_end))
 
     @classmethod
     def xlm(cls, vocab_size: int) -> "SpecialIds":
@@ -33,7 +36,7 @@ class SpecialIds:
 
 
 class Tokenizer(ABC):
-    """Text never yields a control id, whatever it spells."""
+    """A tokenizer turns text into ids and back. Text never yields a control id, whatever it spells."""
 
     kind: VocabularyKind
     pair_separators = 1
@@ -43,48 +46,56 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_stream(self, lines: Sequence[str], threads: int = 1) -> np.ndarray:
-        """The ids of all lines end to end, each closed by </s>."""
+        """Return the ids of all lines end to end, each line closed by </s>."""
 
     @abstractmethod
     def piece(self, token: int) -> str:
-        """As the vocabulary writes it, with its mark for where words begin or end."""
+        """Return a token as the vocabulary writes it, with its mark for where words begin or end."""
 
     @abstractmethod
     def spelling(self, token: int) -> str:
-        """Without that mark."""
+        """Return a token's letters, without the mark for where words begin or end."""
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
-        """The words, with a space between each two."""
+        """Return the words that the tokens spell, with a space between each two."""
 
     def prose(self, tokens: Sequence[int]) -> str:
-        """The words, spaced as people write them."""
+        """Return the words that the tokens spell, spaced as people write them."""
         return self.decode(tokens)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text as a model's input: <s> … </s>."""
-        stream = self.encode_stream(texts, threads=-1 if len(texts) > 256 else 1)
+        """Return each text as a model's input: <s> … </s>."""
+        threads = -1 if len(texts) > 256 else 1  # -1 takes every core.
+        stream = self.encode_stream(texts, threads=threads)
         ends = np.flatnonzero(stream == self.ids.eos) + 1
         return [[self.ids.bos, *row.tolist()] for row in np.split(stream, ends)[:-1]]
 
     def encode_part(self, text: str, opens_word: bool = True) -> list[int]:
-        """A stretch of a line by itself, with no special tokens."""
+        """Encode a stretch of a line by itself, with no special tokens."""
         return self.encode_stream([text])[:-1].tolist()
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
+        """Encode each word by itself, with no special tokens."""
         return [row[1:-1] for row in self.encode(words)]
 
     def pair(self, first: Sequence[int], second: Sequence[int]) -> list[int]:
-        """Two texts' ids, with no special tokens, as one input for a task."""
-        return [self.ids.bos, *first, *[self.ids.eos] * self.pair_separators, *second, self.ids.eos]
+        """Join two texts' ids, which have no special tokens, into one input for a task."""
+        separators = [self.ids.eos] * self.pair_separators
+        return [self.ids.bos, *first, *separators, *second, self.ids.eos]
 
     def encode_masked(self, text: str) -> list[int]:
-        """Like `encode`, but <mask> in the text is the mask token."""
+        """Return a text as a model's input, with the mask token wherever the text says <mask>."""
         first, *rest = (row[1:-1] for row in self.encode(text.split(MASK)))
-        return [self.ids.bos, *first, *(token for part in rest for token in (self.ids.mask, *part)), self.ids.eos]
+        tokens = [self.ids.bos, *first]
+        for part in rest:
+            tokens += [self.ids.mask, *part]
+        return [*tokens, self.ids.eos]
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
     from xlm_models.tokenizers import bpe, unigram
 
-    return unigram.UnigramTokenizer(files[unigram.FILE]) if unigram.FILE in files else bpe.BpeTokenizer.read(files)
+    if unigram.FILE in files:
+        return unigram.UnigramTokenizer(files[unigram.FILE])
+    return bpe.BpeTokenizer.read(files)

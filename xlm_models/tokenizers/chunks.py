@@ -12,59 +12,78 @@ from collections.abc import Collection, Sequence
 from xlm_models.tokenizers.words import JOINERS, Words, character_class, prepared
 
 LINE_END = "\n"  # A chunk of its own, with no words.
-_BEFORE_LOWER, _BEFORE_DIGIT, _GLUE, _FIRST, _LAST, _WHOLE = "\x01\x02\x03\x04\x05\x06"
+
+# The marks.
+_BEFORE_LOWER = "\x01"  # It follows a full stop if the next chunk starts with a lower-case letter.
+_BEFORE_DIGIT = "\x02"  # It follows a full stop if the next chunk starts with a digit.
+_GLUE = "\x03"  # It replaces the space between two apostrophes.
+_FIRST = "\x04"  # It opens a line that starts with an apostrophe or a comma.
+_LAST = "\x05"  # It closes a line that ends with an apostrophe.
+_WHOLE = "\x06"  # It opens a whole line, written in hex, that cannot be cut into chunks.
+# This turns each mark into text that Moses treats as it would have treated the real context.
 _CONTEXT = str.maketrans({_BEFORE_LOWER: " a", _BEFORE_DIGIT: " 0", _GLUE: " ", _FIRST: "", _LAST: ""})
-_APOSTROPHES, _STOPS, _ALWAYS_APART = "'`´‘’‚", ".。．", ",;:!?"
-_PLAIN_WORD = "QXQ"  # Stands between chunks. Any chunk that holds it goes alone.
+
+_APOSTROPHES = "'`´‘’‚"
+_COMMAS = ",，、"
+_STOPS = ".。．"
+_ALWAYS_APART = ",;:!?"
+_PLAIN_WORD = "QXQ"  # It stands between chunks that go through Moses together. Any chunk that holds it goes alone.
+_CHUNKS_AT_ONCE = 1000
 
 
 class Chunks:
     def __init__(self, words: Words) -> None:
         self.words = words
-        self._plain = frozenset(filter(self._stays, words.letters)).issuperset
-        marked = [(stop, f"(?= +[{character_class(words.lower)}])", _BEFORE_LOWER) for stop in _STOPS]
-        marked += [(stop, "(?= +[0-9０-９])", _BEFORE_DIGIT) for stop in _STOPS]
-        # One pattern for each character, because a search for a literal is many times quicker than one for a class.
-        self._marks = [(re.compile(re.escape(stop) + after), stop + mark) for stop, after, mark in marked]
-        self._marks += [(re.compile(f"{one} +(?=[{_APOSTROPHES}])"), one + _GLUE) for one in _APOSTROPHES]
+        self._is_plain = frozenset(filter(self._is_left_alone, words.letters)).issuperset
+        self._marks = _marking_rules(words.lower)
 
     def cut(self, lines: Sequence[str]) -> list[str]:
-        """The chunks of all lines, each line closed by LINE_END."""
+        """Return the chunks of all lines, each line closed by LINE_END."""
         text = "".join([f"{self._with_ends_marked(line)} {LINE_END} " for line in lines])
         for pattern, replacement in self._marks:
             text = pattern.sub(replacement, text)
         return list(filter(None, text.split(" ")))
 
     def words_of(self, chunks: Collection[str]) -> dict[str, str]:
-        """With a space between each two. Lists of them would keep the garbage collector busy."""
-        found, together = {}, []
+        """Return each chunk's words as one string with spaces. Lists would keep the garbage collector busy."""
+        found = {}
+        together = []
         for chunk in chunks:
             last = chunk[-1]
-            if "MULTI" in chunk or _PLAIN_WORD in chunk.upper():
-                found[chunk] = self._alone(chunk)
-            elif self._plain(chunk):
+            if "MULTI" in chunk or _PLAIN_WORD in chunk.upper():  # Moses writes a run of dots as DOTMULTI.
+                found[chunk] = self._words_alone(chunk)
+            elif self._is_plain(chunk):
                 found[chunk] = chunk
-            elif last in _ALWAYS_APART and self._plain(chunk[:-1]):
+            elif last in _ALWAYS_APART and self._is_plain(chunk[:-1]):
                 found[chunk] = f"{chunk[:-1]} {last}"
             elif chunk[0] in (_FIRST, _WHOLE) or last in (_LAST, LINE_END):
-                found[chunk] = self._alone(chunk)
+                found[chunk] = self._words_alone(chunk)
             else:
                 together.append(chunk)
-        between = self.words(_PLAIN_WORD)[0]
-        for start in range(0, len(together), 1000):
-            some = together[start : start + 1000]
-            text = " ".join(self.words(f" {_PLAIN_WORD} ".join(["", *some, ""]).translate(_CONTEXT)))
-            parts = text.split(between)[1:-1]
-            words = map(_without_context, some, parts) if len(parts) == len(some) else map(self._alone, some)
-            found.update(zip(some, words, strict=True))
+        for start in range(0, len(together), _CHUNKS_AT_ONCE):
+            group = together[start : start + _CHUNKS_AT_ONCE]
+            found.update(zip(group, self._words_together(group), strict=True))
         return found
 
-    def _alone(self, chunk: str) -> str:
+    def _words_together(self, chunks: list[str]) -> list[str]:
+        """Return each chunk's words from a single call of Moses, with a plain word between each two chunks."""
+        line = f" {_PLAIN_WORD} ".join(["", *chunks, ""]).translate(_CONTEXT)
+        separator = self.words(_PLAIN_WORD)[0]  # It may have been lower-cased.
+        parts = " ".join(self.words(line)).split(separator)[1:-1]
+        if len(parts) != len(chunks):  # The rules have turned some chunk into the separator.
+            return list(map(self._words_alone, chunks))
+        return list(map(_without_context, chunks, parts))
+
+    def _words_alone(self, chunk: str) -> str:
+        """Return one chunk's words. A stand-in word takes the place of each neighbour that the chunk had."""
         if chunk[0] == _WHOLE:
-            return " ".join(self.words(bytes.fromhex(chunk[1:]).decode()))
-        before, after = chunk[0] != _FIRST, chunk[-1] != _LAST
-        words = self.words(f"{'X ' * before}{chunk.translate(_CONTEXT)}{' X' * after}")
-        return _without_context(chunk, " ".join(words[before : len(words) - after]))
+            line = bytes.fromhex(chunk[1:]).decode()
+            return " ".join(self.words(line))
+        before = [] if chunk[0] == _FIRST else ["X"]
+        after = [] if chunk[-1] == _LAST else ["X"]
+        words = self.words(" ".join([*before, chunk.translate(_CONTEXT), *after]))
+        without_stand_ins = words[len(before) : len(words) - len(after)]
+        return _without_context(chunk, " ".join(without_stand_ins))
 
     def _with_ends_marked(self, line: str) -> str:
         line = unicodedata.normalize("NFC", line)
@@ -74,14 +93,35 @@ class Chunks:
             if not visible.isprintable():  # Invisible characters hide what the marks look for.
                 return _WHOLE + line.encode().hex()
         line = line.strip()
-        if line and line[0] in _APOSTROPHES + ",，、":
+        if not line:
+            return line
+        if line[0] in _APOSTROPHES + _COMMAS:
             line = _FIRST + line
-        return line + _LAST if line and line[-1] in _APOSTROPHES else line
+        if line[-1] in _APOSTROPHES:
+            line += _LAST
+        return line
 
-    def _stays(self, letter: str) -> bool:
-        """Whether no rule touches a word for holding it. Full-width digits are replaced, and Thai is segmented."""
-        return not (self.words.lowercase or self.words.mishandles(letter)) and not "０" <= letter <= "９"
+    def _is_left_alone(self, letter: str) -> bool:
+        """Tell whether no rule touches a word for this letter. Full-width digits are replaced, and Thai is cut."""
+        is_full_width_digit = "０" <= letter <= "９"
+        return not (self.words.lowercase or self.words.mishandles(letter) or is_full_width_digit)
+
+
+def _marking_rules(lower_case: Collection[str]) -> list[tuple[re.Pattern[str], str]]:
+    """Return the patterns that find where Moses looks past a chunk's end, each with its marked replacement.
+
+    There is one for each character, because a search for a literal is many times quicker than one for a class.
+    """
+    next_characters = {_BEFORE_LOWER: character_class(lower_case), _BEFORE_DIGIT: "0-9０-９"}
+    rules = []
+    for mark, characters in next_characters.items():
+        for stop in _STOPS:
+            rules.append((re.compile(f"{re.escape(stop)}(?= +[{characters}])"), stop + mark))
+    for apostrophe in _APOSTROPHES:
+        rules.append((re.compile(f"{apostrophe} +(?=[{_APOSTROPHES}])"), apostrophe + _GLUE))
+    return rules
 
 
 def _without_context(chunk: str, words: str) -> str:
+    """Drop the letter or digit that stood in for the next chunk, if this chunk's mark asked for one."""
     return words.rstrip()[:-1] if chunk[-1] in (_BEFORE_LOWER, _BEFORE_DIGIT) else words

@@ -16,12 +16,13 @@ from xlm_models.tokenizers.unigram import NFKC_FIRST, UnigramTokenizer
 MAX_LINE_BYTES = 4096
 RESERVED = 6  # Five special tokens and the word boundary.
 _THREADS = 8  # The result depends on the number of threads, so it is the same on every machine.
-_ZWNJ, _NEXT_LINE = "\u200c", "\x85"
+_ZWNJ = "\u200c"
+_NEXT_LINE = "\x85"
 
 
 @functools.cache
 def _normalizer() -> sentencepiece.SentencePieceNormalizer:
-    """SentencePiece's usual rules, less the one that makes a space of Persian's zero-width non-joiner."""
+    """Return SentencePiece's usual rules, less the one that makes a space of Persian's zero-width non-joiner."""
     sentencepiece.set_min_log_level(2)
     rules = dict(sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc").decompile())
     del rules[_ZWNJ]
@@ -31,15 +32,22 @@ def _normalizer() -> sentencepiece.SentencePieceNormalizer:
     )
 
 
+def _normalised_letters(character: str) -> str:
+    """Return what the normaliser makes of a character, without word marks."""
+    return _normalizer().normalize(character).replace("▁", "")
+
+
 def learn_unigram(lines: Iterable[str], characters: Mapping[str, Counter[str]], size: int) -> UnigramTokenizer:
-    """A vocabulary of `size` ids, or fewer if the lines cannot fill it.
+    """Learn a vocabulary of `size` ids, or fewer if the lines cannot fill it.
 
     `lines` is the sample, none over MAX_LINE_BYTES. `characters` counts each language's whole text.
     """
-    alphabet = choose_alphabet(characters, lambda c: _normalizer().normalize(c).replace("▁", ""), size, RESERVED)
-    left_out = {c for counts in characters.values() for c in counts} - alphabet
-    outside = {ord(c): " " for c in left_out if not set(_normalizer().normalize(c)) <= alphabet | {"▁"}}
-    sample = (unicodedata.normalize("NFKC", line).translate(outside) for line in lines)
+    alphabet = choose_alphabet(characters, _normalised_letters, size, RESERVED)
+    # SentencePiece gives an id to every character that it sees, so those outside the alphabet become spaces.
+    left_out = set().union(*characters.values()) - alphabet
+    unspellable = [character for character in left_out if not alphabet.issuperset(_normalised_letters(character))]
+    to_spaces = dict.fromkeys(map(ord, unspellable), " ")
+    sample = (unicodedata.normalize("NFKC", line).translate(to_spaces) for line in lines)
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=itertools.chain(sample, sorted(alphabet)),  # A letter that the sample missed is still seen.
