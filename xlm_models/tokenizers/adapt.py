@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -16,7 +17,7 @@ from xlm_models.tokenizers.unigram import SENTENCEPIECE_SPECIALS, UnigramTokeniz
 _NEW_TEXT_SHARE = 0.1  # New pieces are scored as if their text had been this much of the old model's.
 _VISIBLE_ASCII = frozenset(map(chr, range(33, 127)))
 
-Piece = ModelProto.SentencePiece
+Piece: TypeAlias = ModelProto.SentencePiece
 
 
 def trimmed(old: Tokenizer, counts: Sequence[np.ndarray], size: int | None = None) -> Tokenizer:

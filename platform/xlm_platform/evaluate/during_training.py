@@ -25,11 +25,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Measures = dict[str, dict[str, float]]  # By measure and language.
+TakeMeasure = Callable[[], tuple[float, Sample]]
 
 
 @dataclass(frozen=True)
 class QuickMeasures:
-    """The driver reads their data, so that a wrong path is refused before training. That needs no torch."""
+    """These are the measures that a job asks for, with their data.
+
+    The driver reads the data, so that a wrong path is refused before training. That needs no torch.
+    """
 
     layer: int | None
     spans: dict[str, list[Span]]
@@ -40,22 +44,31 @@ class QuickMeasures:
 
     @classmethod
     def of(cls, job: Job, cache: Cache, corpus: Corpus, embedded: tuple[str, ...]) -> QuickMeasures:
-        """By default, in the languages that the run trains on."""
-        settings, most = job.evaluate, job.evaluate.max_examples
-        spans, aligned, dataset = {}, {}, None
-        if settings.layer is not None and settings.layer > job.model.shape[0]:
-            raise UserError(f"evaluate.layer is {settings.layer}, and the model has {job.model.shape[0]} layers.")
+        """Read the measures' data, by default in the languages that the run trains on.
+
+        `embedded` lists the languages that the model has embeddings for, if it has any.
+        """
+        settings = job.evaluate
+        layers = job.model.shape[0]
+        if settings.layer is not None and settings.layer > layers:
+            raise UserError(f"evaluate.layer is {settings.layer}, and the model has {layers} layers.")
+        spans = {}
         if settings.bits_per_byte and not all_causal(job.train.objectives):
             texts = {code: read_held_out_lines(cache, language) for code, language in corpus.languages.items()}
-            spans = spans_by_language(texts, most)
+            spans = spans_by_language(texts, settings.max_examples)
+        aligned = {}
         if settings.retrieval:
-            aligned = _among(load_aligned(settings.retrieval, settings.languages, most), corpus, job, "retrieval")
+            aligned = load_aligned(settings.retrieval, settings.languages, settings.max_examples)
+            if not settings.languages:
+                aligned = _require_trained_languages(aligned, corpus.codes, "evaluate.retrieval")
+        dataset = None
         if settings.probe:
             dataset = probe_data(settings)
-            dataset = replace(dataset, test=_among(dataset.test, corpus, job, "probe"))
-        needed = [*aligned, *["en"] * bool(aligned), *([dataset.source, *dataset.test] if dataset else [])]
-        if embedded and (missing := [code for code in needed if not matching(code, embedded)]):
-            raise UserError(f"The evaluate section needs {missing[0]}, and the model has no language embedding for it.")
+            if not settings.languages:
+                test = _require_trained_languages(dataset.test, corpus.codes, "evaluate.probe")
+                dataset = replace(dataset, test=test)
+        if embedded:
+            _require_embeddings(aligned, dataset, embedded)
         return cls(settings.layer, spans, aligned, dataset)
 
     def __bool__(self) -> bool:
@@ -64,34 +77,45 @@ class QuickMeasures:
     def __call__(self, model: Pretrained) -> Measures:
         measures: Measures = {}
         for name, code, take in self.jobs(model):
-            measures.setdefault(name, {})[code] = take()[0]
+            value, _ = take()
+            measures.setdefault(name, {})[code] = value
         return measures
 
-    def jobs(self, model: Pretrained) -> list[tuple[str, str, Callable[[], tuple[float, Sample]]]]:
+    def jobs(self, model: Pretrained) -> list[tuple[str, str, TakeMeasure]]:
         """List each measure and language, with the function that takes it."""
         from xlm_platform.evaluate.losses import sampled_bits_per_byte
         from xlm_platform.evaluate.transfer import Probe, Retriever, usual_layer
 
         config = model.model.config
         layer = usual_layer(model) if self.layer is None else self.layer
-        jobs: list[tuple[str, str, Callable[[], tuple[float, Sample]]]] = []
+        jobs: list[tuple[str, str, TakeMeasure]] = []
         for code, spans in self.spans.items():
-            if not config.causal and (not config.languages or code in config.languages):
+            can_read_language = not config.languages or code in config.languages
+            if can_read_language and not config.causal:
                 jobs.append(("bits_per_byte", code, partial(sampled_bits_per_byte, model, spans, code)))
         retriever = Retriever(model, layer)
-        jobs += [("retrieval", code, partial(retriever.accuracy, code, pairs)) for code, pairs in self.aligned.items()]
+        for code, pairs in self.aligned.items():
+            jobs.append(("retrieval", code, partial(retriever.accuracy, code, pairs)))
         if self.dataset:
             probe = Probe(model, self.dataset, layer)
-            jobs += [("probe", code, partial(probe.score, code)) for code in self.dataset.test]
+            for code in self.dataset.test:
+                jobs.append(("probe", code, partial(probe.score, code)))
         return jobs
 
 
 def probe_data(settings: Evaluate, score_on: str = "test") -> Dataset:
-    sizes = {"max_train": 4 * settings.max_examples, "max_test": settings.max_examples}
-    task = TaskData.model_validate(
-        {"data": settings.probe, "languages": settings.languages, "score_on": score_on} | sizes
+    """Read the task that the probe is fitted and scored on."""
+    task_data = TaskData.model_validate(
+        {
+            "data": settings.probe,
+            "languages": settings.languages,
+            "score_on": score_on,
+            "max_train": 4 * settings.max_examples,
+            "max_test": settings.max_examples,
+        }
     )
-    if (dataset := load_dataset(task)).task.kind == "tagging":
+    dataset = load_dataset(task_data)
+    if dataset.task.kind == "tagging":
         raise UserError("evaluate.probe is a tagging task. The probe is for sentences and pairs.")
     return dataset
 
@@ -110,9 +134,21 @@ def in_trained_languages(by_language: Mapping[str, T], trained: Collection[str],
     return kept
 
 
-def _among(by_language: dict[str, T], corpus: Corpus, job: Job, key: str) -> dict[str, T]:
-    if job.evaluate.languages:
-        return by_language
-    if not (kept := in_trained_languages(by_language, corpus.codes, f"evaluate.{key}")):
-        raise UserError(f"evaluate.{key} has none of the run's languages. Name some of its own in evaluate.languages.")
+def _require_trained_languages(by_language: dict[str, T], trained: Collection[str], key: str) -> dict[str, T]:
+    """Keep the part of a setting's data that is in the languages of training. Raise if there is none."""
+    kept = in_trained_languages(by_language, trained, key)
+    if not kept:
+        raise UserError(f"{key} has none of the run's languages. Name some of its own in evaluate.languages.")
     return kept
+
+
+def _require_embeddings(aligned: Aligned, dataset: Dataset | None, embedded: tuple[str, ...]) -> None:
+    """Raise unless the model has a language embedding for every language that retrieval and the probe read."""
+    needed = list(aligned)
+    if aligned:
+        needed.append("en")  # Retrieval searches among the English sentences.
+    if dataset:
+        needed += [dataset.source, *dataset.test]
+    for code in needed:
+        if not matching(code, embedded):
+            raise UserError(f"The evaluate section needs {code}, and the model has no language embedding for it.")

@@ -27,6 +27,7 @@ def training_texts(model: str) -> list[TrainingText]:
 
 
 def _texts_of(checkpoint: Checkpoint | None) -> Iterator[TrainingText]:
+    """Yield the text of a checkpoint's run, then that of each run before it, as far as it can be found."""
     visited = set()
     while checkpoint and checkpoint.folder.name not in visited:
         visited.add(checkpoint.folder.name)
@@ -50,9 +51,12 @@ def _text_near(checkpoint: Checkpoint) -> TrainingText | None:
 def _parent_of(checkpoint: Checkpoint) -> Checkpoint | None:
     """Return a checkpoint of the run in model.from, if there is one and it is still there."""
     with suppress(UserError, OSError):
-        record = (checkpoint.folder.parent.parent / PRETRAINING).read_record(RunRecord)
-        if record and (name := record.settings.get("model.from")):
-            parent = Location.of(name)
-            run = parent.parent.parent if parent.parent.base_name == "checkpoints" else parent
-            return next(iter(Checkpoints.of(run).listed()), None)
+        run = checkpoint.folder.parent.parent
+        record = (run / PRETRAINING).read_record(RunRecord)
+        parent_name = record.settings.get("model.from") if record else None
+        if parent_name:
+            parent = Location.of(parent_name)
+            is_checkpoint = parent.parent.base_name == "checkpoints"
+            parent_run = parent.parent.parent if is_checkpoint else parent
+            return next(iter(Checkpoints.of(parent_run).listed()), None)
     return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xlm_models.tokenizers.words import JOINERS
+from xlm_models.tokenizers.words import JOINERS, is_letter_or_mark
 
 CONTEXT = 48  # Characters on each side. With the span, that fits in 128 tokens even a character at a time.
 _LONGEST_WORD = 24
@@ -25,31 +25,52 @@ class Span:
 def choose_spans(lines: Sequence[str], count: int) -> list[Span]:
     """Draw words, each as likely as any other, and return them in the order of the text."""
     lines = [" ".join(unicodedata.normalize("NFKC", line).split()) for line in lines]
-    places = [(line, *place) for line in lines for place in _words(line)]
-    spans = []
-    for index in np.sort(np.random.default_rng(0).permutation(len(places))[:count]):
-        line, start, end = places[index]
-        before, after = line[max(0, start - CONTEXT) : start], line[end : end + CONTEXT]
-        if start > CONTEXT and " " in before[:_LONGEST_WORD]:  # Not half a word.
-            before = before.partition(" ")[2] or before[-1]
-        if end + CONTEXT < len(line) and " " in after[-_LONGEST_WORD:]:
-            after = after.rpartition(" ")[0]
-        spans.append(Span(before, line[start:end], after))
-    return spans
+    words = []
+    for line in lines:
+        words += [(line, start, end) for start, end in _words(line)]
+    drawn = np.random.default_rng(0).permutation(len(words))[:count]
+    return [_with_context(*words[index]) for index in np.sort(drawn)]
 
 
 def spans_by_language(texts: Mapping[str, Sequence[str]], count: int) -> dict[str, list[Span]]:
-    return {code: own for code, lines in texts.items() if (own := choose_spans(lines, count))}
+    """Draw `count` spans of each language. A language with no words is left out."""
+    by_language = {code: choose_spans(lines, count) for code, lines in texts.items()}
+    return {code: spans for code, spans in by_language.items() if spans}
+
+
+def _with_context(line: str, start: int, end: int) -> Span:
+    """Make a span of a word. Where its context is cut from a longer line, the half word at the cut is dropped."""
+    before = line[max(0, start - CONTEXT) : start]
+    is_cut_before = start > CONTEXT
+    if is_cut_before and " " in before[:_LONGEST_WORD]:
+        before = before.partition(" ")[2] or before[-1]
+    after = line[end : end + CONTEXT]
+    is_cut_after = end + CONTEXT < len(line)
+    if is_cut_after and " " in after[-_LONGEST_WORD:]:
+        after = after.rpartition(" ")[0]
+    return Span(before, line[start:end], after)
 
 
 def _words(line: str) -> Iterator[tuple[int, int]]:
+    """Yield where each word starts and ends. A long run of letters counts as several words."""
     start = 0
-    for is_word, run in itertools.groupby(line, lambda c: unicodedata.category(c)[0] in "LM" or c in JOINERS):
-        end = start + len(list(run))
-        while is_word and start < end:
-            stop = min(end, start + _UNSPACED.get(unicodedata.name(line[start], "").partition(" ")[0], _LONGEST_WORD))
-            while stop < end and unicodedata.category(line[stop])[0] == "M":
-                stop += 1
-            yield start, stop
-            start = stop
-        start = end
+    for is_word, run in itertools.groupby(line, _is_in_word):
+        run_end = start + len(list(run))
+        while is_word and start < run_end:
+            end = _word_end(line, start, run_end)
+            yield start, end
+            start = end
+        start = run_end
+
+
+def _is_in_word(character: str) -> bool:
+    return is_letter_or_mark(character) or character in JOINERS
+
+
+def _word_end(line: str, start: int, run_end: int) -> int:
+    """Return where the word at `start` ends, within a run of letters. A mark stays with its letter."""
+    script = unicodedata.name(line[start], "").partition(" ")[0]
+    end = min(run_end, start + _UNSPACED.get(script, _LONGEST_WORD))
+    while end < run_end and unicodedata.category(line[end])[0] == "M":
+        end += 1
+    return end

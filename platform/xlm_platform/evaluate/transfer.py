@@ -22,17 +22,18 @@ _QUERIES_AT_ONCE = 1000
 
 
 def usual_layer(model: Pretrained) -> int:
-    """Two thirds of the way up, where languages are most alike: 8 of 12."""
+    """Return the layer two thirds of the way up, such as 8 of 12, where languages are most alike."""
     return max(1, round(2 * model.model.config.layers / 3))
 
 
 def retrieval(model: Pretrained, aligned: Aligned, layer: int) -> Results:
-    """How often a sentence's nearest English one, by cosine, is its translation."""
+    """Measure how often a sentence's nearest English one, by cosine, is its translation."""
     retriever = Retriever(model, layer)
     return {code: {"accuracy": retriever.accuracy(code, pairs)[0]} for code, pairs in aligned.items()}
 
 
 def probe(model: Pretrained, dataset: Dataset, layer: int) -> Results:
+    """Fit a linear probe on the source language, and score it on each language's test examples."""
     fitted = Probe(model, dataset, layer)
     return {code: measure(dataset.task, *fitted.truth_and_guesses(code)) for code in dataset.test}
 
@@ -47,22 +48,26 @@ class Retriever:
         self._directions = directions
 
     def accuracy(self, code: str, pairs: Sequence[tuple[str, str]]) -> tuple[float, Sample]:
+        """Return the share of the sentences whose nearest English one is their translation, and that of each part."""
         sentences, translations = zip(*pairs, strict=True)
-        queries = self._directions(sentences, code)
-        english = self._directions(translations, "en")
-        parts = np.split(queries, range(_QUERIES_AT_ONCE, len(queries), _QUERIES_AT_ONCE))
-        nearest = np.concatenate([(part @ english.T).argmax(1) for part in parts])
-        hits = np.array([translations[index] == true for index, true in zip(nearest, translations, strict=True)])
+        queries = self._directions(sentences, code)  # [N, W]
+        english = self._directions(translations, "en")  # [N, W]
+        blocks = np.split(queries, range(_QUERIES_AT_ONCE, len(queries), _QUERIES_AT_ONCE))
+        nearest = np.concatenate([(block @ english.T).argmax(1) for block in blocks])  # [N]
+        # Texts are compared and not indices, since two sentences can have the same translation.
+        hits = np.array([translations[index] == truth for index, truth in zip(nearest, translations, strict=True)])
         return float(hits.mean()), sample_of(len(hits), lambda part: float(hits[part].mean()))
 
 
 class Probe:
-    """A linear model, fitted on the source language, with the penalty that is best on that language's dev."""
+    """A probe is a linear model fitted on the source language, with the penalty that is best on that language's dev."""
 
     def __init__(self, model: Pretrained, dataset: Dataset, layer: int) -> None:
         if dataset.task.kind == "tagging":
             raise UserError("The probe is for sentences and pairs. For tagging, use `xlm finetune`.")
-        self.model, self.dataset, self.layer = model, dataset, layer
+        self.model = model
+        self.dataset = dataset
+        self.layer = layer
 
     def truth_and_guesses(self, code: str) -> tuple[Labels, Labels]:
         """Label a language's test examples. The first call fits the probe."""
@@ -71,41 +76,56 @@ class Probe:
         return _truth_and_guesses(linear, examples, scaler.transform(self._features(examples, code)))
 
     def score(self, code: str) -> tuple[float, Sample]:
-        task, metric, labels = self.dataset.task, self.dataset.metric, self.truth_and_guesses(code)
-        return measure(task, *labels)[metric], sample_of_predictions(task, metric, *labels)
+        task = self.dataset.task
+        metric = self.dataset.metric
+        truth, guesses = self.truth_and_guesses(code)
+        return measure(task, truth, guesses)[metric], sample_of_predictions(task, metric, truth, guesses)
 
     @functools.cached_property
     def _fitted(self) -> tuple[Any, Any]:
-        """The scaler of the features, and the linear model."""
-        from sklearn.linear_model import LogisticRegression, Ridge
+        """Fit and return the scaler of the features and the linear model."""
         from sklearn.preprocessing import StandardScaler
 
-        task, source = self.dataset.task, self.dataset.source
-        train, dev = self.dataset.train[source], self.dataset.dev[source]
+        task = self.dataset.task
+        source = self.dataset.source
+        train = self.dataset.train[source]
+        dev = self.dataset.dev[source]
         if len({example.labels for example in train}) < 2:
             raise UserError(f"The {len(train)} training examples all have one label. Take more of them.")
-        labels = np.array([one.labels[0] for one in train], float if task.kind == "regression" else str)
+        is_regression = task.kind == "regression"
+        labels = np.array([example.labels[0] for example in train], float if is_regression else str)
         scaler = StandardScaler()
         inputs = scaler.fit_transform(self._features(train, source))
         dev_inputs = scaler.transform(self._features(dev, source))
 
-        def on_dev(linear: Any) -> float:
-            return measure(task, *_truth_and_guesses(linear, dev, dev_inputs))[self.dataset.metric]
+        def dev_score(linear: Any) -> float:
+            truth, guesses = _truth_and_guesses(linear, dev, dev_inputs)
+            return measure(task, truth, guesses)[self.dataset.metric]
 
         with warnings.catch_warnings(action="ignore"):
-            candidates = [
-                Ridge(p) if task.kind == "regression" else LogisticRegression(C=1 / p, max_iter=300) for p in _PENALTIES
-            ]
-            return scaler, max((linear.fit(inputs, labels) for linear in candidates), key=on_dev)
+            candidates = [_linear_model(is_regression, penalty).fit(inputs, labels) for penalty in _PENALTIES]
+            return scaler, max(candidates, key=dev_score)
 
     def _features(self, examples: Sequence[Example], code: str) -> np.ndarray:
-        sides = zip(*(one.texts for one in examples), strict=True)
+        """Return each text's embedding u [N, W], or for pairs InferSent's features (u, v, |u - v|, u ⊙ v) [N, 4W]."""
+        sides = zip(*(example.texts for example in examples), strict=True)
         u, *others = (_embed(self.model, side, code, self.layer) for side in sides)
-        return np.hstack([u, *(part for v in others for part in (v, abs(u - v), u * v))])
+        features = [u]
+        for v in others:
+            features += [v, abs(u - v), u * v]
+        return np.hstack(features)
+
+
+def _linear_model(is_regression: bool, penalty: float) -> Any:
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    return Ridge(penalty) if is_regression else LogisticRegression(C=1 / penalty, max_iter=300)
 
 
 def _truth_and_guesses(linear: Any, examples: Sequence[Example], inputs: np.ndarray) -> tuple[Labels, Labels]:
-    return [one.labels for one in examples], [[str(guess)] for guess in linear.predict(inputs)]
+    truth = [example.labels for example in examples]
+    guesses = [[str(guess)] for guess in linear.predict(inputs)]
+    return truth, guesses
 
 
 def _embed(model: Pretrained, texts: Sequence[str], code: str, layer: int) -> np.ndarray:

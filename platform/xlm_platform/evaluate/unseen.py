@@ -28,8 +28,8 @@ class TrainingText:
 @dataclass(frozen=True)
 class Unseen:
     lines: list[str]  # In the order of their hashes, so that any first part is a fair sample.
-    drawn: int  # Distinct lines of the text.
-    trained_on: int  # Of those.
+    drawn: int  # How many distinct lines of the text were sampled.
+    trained_on: int  # How many of those were training text.
 
 
 def unseen_texts(
@@ -37,29 +37,38 @@ def unseen_texts(
 ) -> dict[str, Unseen]:
     """Sample the text, and leave out what is in any of these corpora and not held out there."""
     count = max(SAMPLE_LINES, most or 0)
+    lines_to_draw = count * _SPARE if training else count
     held_out = [_held_out_hashes(text) for text in training]
     # Of a large corpus a sample would hold none of the few lines that are held out, so those are looked for.
-    sampled = sample_lines(path, languages, language, count * _SPARE if training else count, set().union(*held_out))
-    candidates = {hashed for lines in sampled.values() for hashed in (*lines.lowest, *lines.wanted)}
+    all_held_out = set().union(*held_out)
+    sampled = sample_lines(path, languages, language, lines_to_draw, all_held_out)
+    lines_by_hash = {code: sample.lowest | sample.wanted for code, sample in sampled.items()}
+    candidates = set().union(*lines_by_hash.values())
     seen: set[int] = set()
     for text, kept_from_training in zip(training, held_out, strict=True):
         seen |= _stored_among(candidates - kept_from_training, text, sampled.keys())
 
     texts = {}
-    for code, lines in sampled.items():
-        by_hash = sorted((lines.lowest | lines.wanted).items())
-        unseen = [line for hashed, line in by_hash if hashed not in seen]
-        texts[code] = Unseen(unseen[:count], len(lines.lowest), len(seen.intersection(lines.lowest)))
-    _tell_what_is_left_out(texts, is_all=all(lines.is_all for lines in sampled.values()))
+    for code, sample in sampled.items():
+        lines = _without_seen(lines_by_hash[code], seen)
+        texts[code] = Unseen(lines[:count], drawn=len(sample.lowest), trained_on=len(seen.intersection(sample.lowest)))
+    _tell_what_is_left_out(texts, is_all=all(sample.is_all for sample in sampled.values()))
     if not any(text.lines for text in texts.values()):
         raise UserError(f"The model was trained on all of {path}. Score it on other text.")
     return texts
 
 
+def _without_seen(lines_by_hash: dict[int, str], seen: set[int]) -> list[str]:
+    """Return the lines that were not trained on, in the order of their hashes."""
+    return [line for hashed, line in sorted(lines_by_hash.items()) if hashed not in seen]
+
+
 def _held_out_hashes(text: TrainingText) -> set[int]:
-    languages = text.corpus.languages.values()
-    lines = [line.encode() for language in languages for line in read_held_out_lines(text.cache, language)]
-    return set(clean(lines)[1].tolist())
+    lines = []
+    for language in text.corpus.languages.values():
+        lines += [line.encode() for line in read_held_out_lines(text.cache, language)]
+    _, hashes = clean(lines)
+    return set(hashes.tolist())
 
 
 def _stored_among(candidates: Collection[int], text: TrainingText, codes: Collection[str]) -> set[int]:
@@ -72,28 +81,42 @@ def _stored_among(candidates: Collection[int], text: TrainingText, codes: Collec
             table = read_shard(text.cache, path)
             columns = SIDES if SIDES[0] in table.column_names else ["hash"]
             hashes = np.concatenate([table[column].to_numpy() for column in columns])
-            yield hashes[wanted[wanted.searchsorted(hashes) % len(wanted)] == hashes].tolist()
+            # A hash above all the wanted ones would be placed past their end, so that place wraps around.
+            places = wanted.searchsorted(hashes) % len(wanted)
+            yield hashes[wanted[places] == hashes].tolist()
 
     found = tracked(search(), paths, MapStage("Looking for text that was trained on"))
     return {hashed for in_shard in found for hashed in in_shard}
 
 
 def _shards_to_search(corpus: Corpus, codes: Collection[str]) -> list[str]:
-    """Of a large corpus, only the languages that are scored are searched, if it has them all."""
+    """Return the paths of the text shards that could hold lines in these languages."""
     if not corpus.training_text:  # Format 1 does not say which shard is of which language.
         return corpus.text_paths
+    names = _sources_to_search(corpus, codes)
+    paths = []
+    for name, shards in corpus.training_text.items():
+        if name in names:
+            paths += shards
+    return paths
+
+
+def _sources_to_search(corpus: Corpus, codes: Collection[str]) -> set[str]:
+    """Of a large corpus, only the scored languages and their pairs are searched, if it has all those languages."""
     is_small = sum(source.tally.bytes for source in corpus.sources.values()) <= _SEARCHED_WHOLE_BYTES
-    names = set(corpus.sources)
-    if not is_small and all(chosen([code], corpus.codes) for code in codes):
-        names = set(chosen(codes, corpus.codes))
-        names |= {name for name, pair in corpus.pairs.items() if names.intersection(pair.languages)}
-    return [path for name, paths in corpus.training_text.items() if name in names for path in paths]
+    if is_small or not all(chosen([code], corpus.codes) for code in codes):
+        return set(corpus.sources)
+    languages = set(chosen(codes, corpus.codes))
+    pairs = {name for name, pair in corpus.pairs.items() if languages.intersection(pair.languages)}
+    return languages | pairs
 
 
 def _tell_what_is_left_out(texts: dict[str, Unseen], is_all: bool) -> None:
-    if trained_on := sum(text.trained_on for text in texts.values()):
+    trained_on = sum(text.trained_on for text in texts.values())
+    if trained_on:
         drawn = sum(text.drawn for text in texts.values())
         lines = "distinct lines" if is_all else "lines that were sampled"
         note(f"Left out, since they are training text: {trained_on:,} of the {drawn:,} {lines}.")
-    if emptied := [code for code, text in texts.items() if not text.lines]:
+    emptied = [code for code, text in texts.items() if not text.lines]
+    if emptied:
         note(f"Not scored, since all their text is training text: {some_of(emptied, 200)}")

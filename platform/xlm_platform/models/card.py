@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xlm_models.config import EncoderConfig
+from xlm_models.huggingface.config import task_class_suffix
 from xlm_models.huggingface.modernbert import global_period
 from xlm_models.model import Model
 from xlm_models.tokenizers import Tokenizer
 from xlm_models.tokenizers.bpe import BpeTokenizer
 from xlm_platform.models.checkpoint import Record
 from xlm_platform.models.transformers_model import ForeignModel
+from xlm_platform.scores.validation import Scores
 from xlm_platform.stream.plan import Plan
 
 CARD = "README.md"
@@ -28,7 +30,7 @@ _UNIGRAM = "\nLoad the tokenizer with `AutoTokenizer`, which keeps the normalisa
 
 @dataclass(frozen=True)
 class History:
-    """What a card says of a model's pretraining."""
+    """A history is what a card says of a model's pretraining."""
 
     languages: list[str]
     section: str
@@ -39,7 +41,8 @@ def history_of(record: Record) -> History | None:
         return None
     # The hub takes only ISO 639 codes under `language`.
     matches = (re.match(r"[a-z]{2,3}(?![a-z])", code) for code in record.plan.codes)
-    return History(sorted({match[0] for match in matches if match}), "\n".join(_training(record, record.plan)))
+    iso_codes = {match[0] for match in matches if match}
+    return History(sorted(iso_codes), _training_section(record, record.plan))
 
 
 def history_in(card: Path) -> History | None:
@@ -47,8 +50,9 @@ def history_in(card: Path) -> History | None:
     text = _unedited_text(card) or ""
     if _TRAINING not in text:
         return None
-    languages = re.search(r"^language: (.*)", text, re.MULTILINE)
-    return History(json.loads(languages[1]) if languages else [], text[text.index(_TRAINING) :])
+    language_line = re.search(r"^language: (.*)", text, re.MULTILINE)
+    languages = json.loads(language_line[1]) if language_line else []
+    return History(languages, section=text[text.index(_TRAINING) :])
 
 
 def is_our_card(file: Path) -> bool:
@@ -60,7 +64,8 @@ def model_card(model: Model, tokenizer: Tokenizer, history: History | None, lang
     """Return the card. Its last line holds a hash of the rest, which tells it from a README of the user's own."""
     config = model.config
     lines = ["---", "library_name: transformers"]
-    if not (config.causal or config.languages or config.task or config.headless):
+    suits_fill_mask_pipeline = not (config.causal or config.languages or config.task or config.headless)
+    if suits_fill_mask_pipeline:
         lines.append("pipeline_tag: fill-mask")
     if history and history.languages:
         lines.append(f"language: {json.dumps(history.languages)}")
@@ -72,7 +77,8 @@ def model_card(model: Model, tokenizer: Tokenizer, history: History | None, lang
 
 
 def _seal(text: str) -> str:
-    return f"\n{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return f"\n{_SEAL}{digest} -->\n"
 
 
 def _unedited_text(card: Path) -> str | None:
@@ -102,49 +108,79 @@ def _shape(model: Model) -> str:
 
 def _auto_class(config: EncoderConfig) -> str:
     if config.task:
-        return f"AutoModelFor{'Token' if config.task.kind == 'tagging' else 'Sequence'}Classification"
+        return f"AutoModel{task_class_suffix(config.task)}"
     return "AutoModel" if config.headless else "AutoModelForMaskedLM"
 
 
+def _carries_code(tokenizer: Tokenizer) -> bool:
+    return isinstance(tokenizer, BpeTokenizer) and tokenizer.words.all_scripts
+
+
 def _usage(config: EncoderConfig, tokenizer: Tokenizer, lang: str | None) -> str:
-    carried = isinstance(tokenizer, BpeTokenizer) and tokenizer.words.all_scripts
+    """Return an example of how to load and call the model, with notes below it."""
+    auto_class = _auto_class(config)
+    trust = ", trust_remote_code=True" if _carries_code(tokenizer) else ""
     code = [
-        f"from transformers import {_auto_class(config)}, AutoTokenizer",
+        f"from transformers import {auto_class}, AutoTokenizer",
         "",
-        f'tokenizer = AutoTokenizer.from_pretrained("PATH_OR_HUB_NAME"{", trust_remote_code=True" * carried})',
-        f'model = {_auto_class(config)}.from_pretrained("PATH_OR_HUB_NAME")',
+        f'tokenizer = AutoTokenizer.from_pretrained("PATH_OR_HUB_NAME"{trust})',
+        f'model = {auto_class}.from_pretrained("PATH_OR_HUB_NAME")',
         'inputs = tokenizer("Habari ya asubuhi.", return_tensors="pt")',
     ]
-    notes = _CARRIED if carried else _PLAIN if isinstance(tokenizer, BpeTokenizer) else _UNIGRAM
+    if lang:
+        code.append('inputs["langs"] = inputs["input_ids"] * 0 + model.config.lang2id[LANGUAGE]')
+    if config.headless:
+        code.append("states = model(**inputs).last_hidden_state")
+    else:
+        code.append("logits = model(**inputs).logits")
+    return "\n".join(["", "```python", *code, "```", _notes(config, tokenizer, lang)])
+
+
+def _notes(config: EncoderConfig, tokenizer: Tokenizer, lang: str | None) -> str:
+    if _carries_code(tokenizer):
+        notes = _CARRIED
+    elif isinstance(tokenizer, BpeTokenizer):
+        notes = _PLAIN
+    else:
+        notes = _UNIGRAM
     if config.modern and not global_period(config):
         notes += "\nThis model needs transformers 5. Version 4 cannot express its local layers, and fails to load it.\n"
     if lang:
-        code.append('inputs["langs"] = inputs["input_ids"] * 0 + model.config.lang2id[LANGUAGE]')
-        notes += f"\n**Without `langs`, as in the pipelines, all text is read as {_as_text(lang)}.**\n"
+        notes += f"\n**Without `langs`, as in the pipelines, all text is read as {_escaped(lang)}.**\n"
     if "clm" in config.objectives:
         notes += "\nTo continue text, use `xlm generate`. transformers' `generate` is no CLM decoding for XLM.\n"
-    code.append("states = model(**inputs).last_hidden_state" if config.headless else "logits = model(**inputs).logits")
-    return "\n".join(["", "```python", *code, "```", notes])
+    return notes
 
 
-def _training(record: Record, plan: Plan) -> list[str]:
+def _training_section(record: Record, plan: Plan) -> str:
     tokens = plan.tokens_before(record.step)
+    total = sum(tokens.values())
     lines = [
         _TRAINING,
         "",
         f"Pretrained with xlm-platform for {record.step:,} steps of {' + '.join(plan.objectives).upper()}, on "
-        f"{sum(tokens.values()):,} tokens (data digest `{record.corpus_digest}`). It reflects what that text holds.",
+        f"{total:,} tokens (data digest `{record.corpus_digest}`). It reflects what that text holds.",
         "Losses are in nats a target on held-out text. Masking takes 15% of the tokens, and corrupts them 80/10/10.",
         "",
         "| text | share of tokens | objective | loss | unigram loss | accuracy |",
         "|---|--:|---|--:|--:|--:|",
     ]
     for name, count in tokens.items():
-        scores = [(objective, own[name]) for objective, own in record.valid.items() if name in own]
-        cells = [f"{objective} | {s.loss:.2f} | {s.unigram_loss:.2f} | {s.accuracy:.1%}" for objective, s in scores]
-        lines += [f"| {_as_text(name)} | {count / sum(tokens.values()):.2%} | {own} |" for own in cells or [" | | | "]]
-    return [*lines, ""]
+        for cells in _score_cells(record.valid, name):
+            lines.append(f"| {_escaped(name)} | {count / total:.2%} | {cells} |")
+    return "\n".join([*lines, ""])
 
 
-def _as_text(name: str) -> str:
+def _score_cells(scores: Scores, name: str) -> list[str]:
+    """Return a language's or pair's last four cells for each objective that scored it, or else one empty row."""
+    rows = []
+    for objective, by_name in scores.items():
+        if name in by_name:
+            score = by_name[name]
+            rows.append(f"{objective} | {score.loss:.2f} | {score.unigram_loss:.2f} | {score.accuracy:.1%}")
+    return rows or [" | | | "]
+
+
+def _escaped(name: str) -> str:
+    """Write as an HTML entity each character that Markdown could take for markup."""
     return re.sub(r"[^\w-]", lambda match: f"&#{ord(match[0])};", name)

@@ -35,29 +35,41 @@ def export_model(name: str | Path | Location, folder: Path, overwrite: bool = Fa
 
 
 def check_target(folder: Path, overwrite: bool) -> None:
+    """Raise unless an export may be written into this folder."""
     if not folder.exists():
         return
     if (folder / RECORD).exists():
         raise UserError(f"{folder} is a checkpoint, which an export would damage. Choose another folder.")
-    # What an export left when it was killed does not count.
-    is_usable = folder.is_dir() and (overwrite or all(file.name.startswith(WORK_PREFIX) for file in folder.iterdir()))
+    is_usable = folder.is_dir() and (overwrite or _is_empty(folder))
     if not is_usable:
         raise UserError(
             f"{folder} is not an empty folder. Choose another, or replace the model in it with --overwrite."
         )
 
 
+def _is_empty(folder: Path) -> bool:
+    """Tell whether a folder holds nothing but what an export left when it was killed."""
+    return all(file.name.startswith(WORK_PREFIX) for file in folder.iterdir())
+
+
+def _default_language(requested: str | None, embedded: tuple[str, ...]) -> str | None:
+    """Choose the language that an export reads when it is told none. Only a model with language embeddings has one."""
+    if not embedded:
+        return None
+    return requested or matching("en", embedded) or embedded[0]
+
+
 def write_export(
     model: Model, tokenizer: Tokenizer, history: History | None, folder: Path, lang: str | None = None
 ) -> None:
     """Write the model and its card in place of any model in the folder. A README.md of the user's own stays."""
-    languages = model.config.languages
-    lang = (lang or matching("en", languages) or languages[0]) if languages else None
+    lang = _default_language(lang, model.config.languages)
     card = folder / CARD
     replaces_card = is_our_card(card)
     keeps_readme = not replaces_card and (card.exists() or card.is_symlink())
+    also_replace = [card] if replaces_card else []
     try:
-        with replacing_model(folder, [card] if replaces_card else []) as new:
+        with replacing_model(folder, also_replace) as new:
             if isinstance(model, ForeignTaskModel):
                 save_foreign(model, new)
             else:
@@ -65,6 +77,7 @@ def write_export(
             if not keeps_readme:
                 (new / CARD).write_text(model_card(model, tokenizer, history, lang), encoding="utf-8")
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}.") from None
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot write to {folder}: {reason}.") from None
     if keeps_readme:
         note(f"{card} is kept, and may describe another model. To get this model's card, delete it and export again.")

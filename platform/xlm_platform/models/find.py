@@ -27,7 +27,7 @@ BEST = "best.json"
 
 @dataclass(frozen=True)
 class Exported:
-    """A Hugging Face folder."""
+    """This is a model in a Hugging Face folder."""
 
     folder: Path
     hub_name: str | None = None  # If the folder is the hub's cache of it.
@@ -42,26 +42,33 @@ class Exported:
 
 @dataclass(frozen=True)
 class BestTrial:
-    """In a fine-tuning run: the trial that was best on dev."""
+    """A fine-tuning run stores in this record which trial was best on dev."""
 
     trial: str
 
 
 def find_model(model: str | Path | Location, weights: bool = True) -> Checkpoint | Exported:
-    """From a run, a checkpoint, an exported folder or a hub name. `weights` are fetched and checked if asked."""
-    location, name = model if isinstance(model, Location) else Location.of(model), str(model)
+    """Find the model in a run, a checkpoint or an exported folder, or on the hub.
+
+    Its weights are fetched and checked only if `weights` is true.
+    """
+    location = model if isinstance(model, Location) else Location.of(model)
     if location.is_folder():
-        location = _best_trial(location) or location
-        if found := Checkpoint.open(location) or Checkpoints.of(location).chosen(note, verify=weights):
-            return found
-        if location.is_local and (folder := _transformers_folder(Path(location.path))):
-            return Exported(folder)
-        raise UserError(
-            f"{location} holds no model. Give a run that has a checkpoint, a checkpoint or an exported folder."
-        )
+        return _model_in(_best_trial(location) or location, verify=weights)
+    name = str(model)
     if not is_hub_name(name, Path.cwd()):
         raise UserError(f"There is no folder {location}. Give a run, a checkpoint, an exported folder or a hub name.")
-    return Exported(_download(name, weights), name)
+    return Exported(_download(name, weights), hub_name=name)
+
+
+def _model_in(location: Location, verify: bool) -> Checkpoint | Exported:
+    checkpoint = Checkpoint.open(location) or Checkpoints.of(location).chosen(note, verify=verify)
+    if checkpoint:
+        return checkpoint
+    folder = _transformers_folder(Path(location.path)) if location.is_local else None
+    if folder:
+        return Exported(folder)
+    raise UserError(f"{location} holds no model. Give a run that has a checkpoint, a checkpoint or an exported folder.")
 
 
 def is_foreign(checkpoint: Checkpoint) -> bool:
@@ -76,18 +83,30 @@ def _best_trial(run: Location) -> Location | None:
     if not (run / FINETUNING).exists():
         return None
     trials = [trial for trial in run.children() if trial.is_folder()]
-    stored = [(trial, model.record) for trial in trials for model in Checkpoints.of(trial).listed()]
-    return min(stored, key=lambda entry: entry[1].valid_loss or 0.0)[0] if stored else None
+    losses = []
+    for trial in trials:
+        for checkpoint in Checkpoints.of(trial).listed():
+            losses.append((trial, checkpoint.record.valid_loss or 0.0))
+    if not losses:
+        return None
+    best_trial, _ = min(losses, key=lambda entry: entry[1])
+    return best_trial
 
 
 def _transformers_folder(folder: Path) -> Path | None:
-    """Early releases of sentence-transformers kept the encoder in the folder of their first module."""
+    """Return the folder that has the encoder's config.json, if any has.
+
+    Early releases of sentence-transformers kept the encoder in the folder of their first module.
+    """
     modules = sorted(folder.glob("0_*")) if (folder / MODULES).exists() else []
-    return next((candidate for candidate in [*modules, folder] if (candidate / CONFIG).exists()), None)
+    for candidate in [*modules, folder]:
+        if (candidate / CONFIG).exists():
+            return candidate
+    return None
 
 
 def pinned(name: str) -> tuple[str, str]:
-    """A name that stays with the model as it is now, and something that changes when its weights do."""
+    """Return a name that stays with the model as it is now, and a fingerprint that changes when its weights do."""
     found = find_model(name, weights=False)
     if isinstance(found, Checkpoint):
         return found.folder.name, key_of(found.record.files)
@@ -98,21 +117,27 @@ def pinned(name: str) -> tuple[str, str]:
 
 
 def find_vocabulary(name: str) -> Tokenizer:
-    """A model's, or a SentencePiece file, or a folder with one or with fastBPE's `codes` and `vocab`."""
+    """Read the vocabulary of a model, a SentencePiece file, or a folder with one or with fastBPE's two files."""
     location = Location.of(name)
     if location.exists() and not location.is_folder():
         return _sentencepiece(location)
     if (location / unigram.FILE).exists():
         return _sentencepiece(location / unigram.FILE)
-    if (location / CONFIG).exists() or not (location / bpe.CODES).exists():
-        found = find_model(name, weights=False)
-        if isinstance(found, Checkpoint) and is_foreign(found):
-            raise UserError(f"{location} has a tokenizer that only transformers runs, so it gives no vocabulary.")
-        return found.tokenizer()
-    codes = bpe.parse_codes(read_lines(location / bpe.CODES), str(location / bpe.CODES))
-    pieces = bpe.parse_vocab(read_lines(location / bpe.VOCAB), str(location / bpe.VOCAB))
-    if (location / bpe.WORDS).exists():
-        return bpe.BpeTokenizer(codes, pieces, json.loads((location / bpe.WORDS).read()))
+    is_export = (location / CONFIG).exists()
+    if not is_export and (location / bpe.CODES).exists():
+        return _fastbpe(location)
+    found = find_model(name, weights=False)
+    if isinstance(found, Checkpoint) and is_foreign(found):
+        raise UserError(f"{location} has a tokenizer that only transformers runs, so it gives no vocabulary.")
+    return found.tokenizer()
+
+
+def _fastbpe(folder: Location) -> Tokenizer:
+    codes = bpe.parse_codes(read_lines(folder / bpe.CODES), str(folder / bpe.CODES))
+    pieces = bpe.parse_vocab(read_lines(folder / bpe.VOCAB), str(folder / bpe.VOCAB))
+    if (folder / bpe.WORDS).exists():
+        return bpe.BpeTokenizer(codes, pieces, json.loads((folder / bpe.WORDS).read()))
+    # Nothing says how its text was cut into words, so the letters of its pieces decide.
     bpe.require_packages(bpe.WORD_PACKAGES)
     letters = Counter("".join(piece for piece, _ in pieces))
     return bpe.BpeTokenizer(codes, pieces, {"all_scripts": needs_all_scripts({"": letters})})
@@ -120,7 +145,8 @@ def find_vocabulary(name: str) -> Tokenizer:
 
 def _sentencepiece(file: Location) -> Tokenizer:
     try:
-        unigram.check_model(content := file.read())
+        content = file.read()
+        unigram.check_model(content)
     except (DecodeError, ValueError):
         raise UserError(
             f"{file} is not a SentencePiece unigram model with <unk>, <s> and </s> first and only ordinary pieces "
@@ -135,10 +161,11 @@ def _download(name: str, weights: bool) -> Path:
 
     if not console.is_terminal:
         disable_progress_bars()
+    patterns = [CONFIG, *TOKENIZER_FILES]
+    if weights:
+        patterns.append("model*.safetensors*")
     try:
-        return Path(
-            snapshot_download(name, allow_patterns=[CONFIG, *TOKENIZER_FILES, *["model*.safetensors*"] * weights])
-        )
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{name} is no folder here, and the Hugging Face hub did not give it: {reason}") from None

@@ -17,14 +17,26 @@ _HOLDS = "holds"
 def holding(models: Iterable[str | None]) -> Iterator[None]:
     """Hold those of the models that are checkpoints of a run. One that cannot be written to is used without a hold."""
     with ExitStack() as stack:
-        for name in {name for name in models if name and (is_uri(name) or name.startswith("/"))}:
-            checkpoint = Location.of(name)
-            if checkpoint.parent.base_name == "checkpoints" and (checkpoint / RECORD).exists():
-                hold = checkpoint.parent / _HOLDS / f"{checkpoint.base_name}-{uuid.uuid4().hex}"
-                stack.callback(_remove, hold)
-                with suppress(UserError, OSError):
-                    stack.enter_context(exclusively(hold))
+        for name in set(models):
+            checkpoint = _checkpoint_of_a_run(name)
+            if checkpoint is None:
+                continue
+            hold = checkpoint.parent / _HOLDS / f"{checkpoint.base_name}-{uuid.uuid4().hex}"
+            stack.callback(_remove, hold)
+            with suppress(UserError, OSError):
+                stack.enter_context(exclusively(hold))
         yield
+
+
+def _checkpoint_of_a_run(name: str | None) -> Location | None:
+    """Return the folder that a model's name stands for, if that is one of a run's checkpoints."""
+    if not name:
+        return None
+    if not (is_uri(name) or name.startswith("/")):
+        return None
+    folder = Location.of(name)
+    is_checkpoint = folder.parent.base_name == "checkpoints" and (folder / RECORD).exists()
+    return folder if is_checkpoint else None
 
 
 def is_in_use(checkpoint: Location) -> bool:

@@ -21,44 +21,66 @@ def _stem(prefix: str, shard: int) -> str:
 
 
 def tensor_files(prefix: str, tensors: dict[str, Tensor], shard: int = 0) -> Iterator[tuple[str, bytes]]:
-    groups: list[list[str]] = []
-    size = _FILE_BYTES
+    """Yield the name and the content of each file that stores one shard's tensors."""
+    for index, names in enumerate(_names_by_file(tensors)):
+        content = {name: tensors[name].cpu() for name in names}
+        yield f"{_stem(prefix, shard)}{index:03d}.safetensors", save(content)
+
+
+def _names_by_file(tensors: dict[str, Tensor]) -> list[list[str]]:
+    """Group the tensors' names into files of at most _FILE_BYTES. A larger tensor gets a file to itself."""
+    files: list[list[str]] = []
+    file_bytes = 0
     for name in sorted(tensors):
-        size += tensors[name].nbytes
-        if size > _FILE_BYTES:
-            groups.append([])
-            size = tensors[name].nbytes
-        groups[-1].append(name)
-    for index, names in enumerate(groups):
-        yield f"{_stem(prefix, shard)}{index:03d}.safetensors", save({name: tensors[name].cpu() for name in names})
+        tensor_bytes = tensors[name].nbytes
+        if not files or file_bytes + tensor_bytes > _FILE_BYTES:
+            files.append([])
+            file_bytes = 0
+        files[-1].append(name)
+        file_bytes += tensor_bytes
+    return files
 
 
 def read_tensors(checkpoint: Checkpoint, prefix: str, share: Share = _WHOLE) -> dict[str, Tensor]:
-    """The share's rows, from the shards that hold any of them. An optimizer's tensor is named PARAMETER/KIND."""
+    """Read the share's rows from the shards that hold any of them. An optimizer's tensor is named PARAMETER/KIND."""
     lengths = {name: len(parameter) for name, parameter in empty_model(checkpoint).named_parameters()}
     parts: dict[str, list[Tensor]] = defaultdict(list)
-    for shard in (Share(rank, checkpoint.record.shards) for rank in range(checkpoint.record.shards)):
-        wanted = {length: _within(shard.rows(length), share.rows(length)) for length in set(lengths.values())}
-        if any(rows.start < rows.stop for rows in wanted.values()):
-            for content in checkpoint.read_all(_stem(prefix, shard.rank)):
-                for name, tensor in load(content).items():
-                    # Cloned into torch's own aligned memory: alignment can change how a matrix product is rounded.
-                    part = tensor[wanted[lengths[name.partition("/")[0]]]] if tensor.ndim else tensor
-                    parts[name].append(part.clone())
+    for rank in range(checkpoint.record.shards):
+        shard = Share(rank, checkpoint.record.shards)
+        wanted_rows = {name: _within(shard.rows(length), share.rows(length)) for name, length in lengths.items()}
+        if not any(rows.start < rows.stop for rows in wanted_rows.values()):
+            continue
+        for name, tensor in _stored_tensors(checkpoint, _stem(prefix, rank)):
+            parameter_name = name.partition("/")[0]
+            part = tensor[wanted_rows[parameter_name]] if tensor.ndim else tensor
+            # Cloned into torch's own aligned memory: alignment can change how a matrix product is rounded.
+            parts[name].append(part.clone())
+    # Each tensor's parts are let go as soon as they are joined, so that the model is never in memory twice.
     return {name: _joined(parts.pop(name)) for name in list(parts)}
 
 
 def whole_tensors(checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:
     """Return the tensors of a checkpoint that one rank wrote, as a fine-tuning's is, whatever model they are of."""
-    return {name: tensor for content in checkpoint.read_all(prefix) for name, tensor in load(content).items()}
+    return dict(_stored_tensors(checkpoint, prefix))
+
+
+def _stored_tensors(checkpoint: Checkpoint, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    for content in checkpoint.read_all(prefix):
+        yield from load(content).items()
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 and parts[0].ndim else parts[0]
+    """Join the shards' rows of a tensor. A scalar is the same in every shard."""
+    if len(parts) == 1 or parts[0].ndim == 0:
+        return parts[0]
+    return torch.cat(parts)
 
 
 def _within(held: range, wanted: range) -> slice:
-    return slice(max(0, wanted.start - held.start), max(0, min(wanted.stop, held.stop) - held.start))
+    """Return where the wanted rows lie among those that a shard holds."""
+    start = wanted.start - held.start
+    stop = min(wanted.stop, held.stop) - held.start
+    return slice(max(0, start), max(0, stop))
 
 
 def empty_model(checkpoint: Checkpoint) -> Model:
@@ -71,5 +93,5 @@ def read_model(checkpoint: Checkpoint) -> Model:
 
 
 def on_the_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies, which training may then leave behind."""
+    """Copy the tensors to the CPU, so that training may go on changing the originals."""
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

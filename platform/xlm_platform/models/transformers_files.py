@@ -12,7 +12,7 @@ import torch
 
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
-from xlm_models.huggingface.config import from_hf_task
+from xlm_models.huggingface.config import first_position, from_hf_task
 from xlm_models.huggingface.files import CONFIG, read_json
 from xlm_platform.models.checkpoint import MODEL, Checkpoint
 from xlm_platform.models.find import Exported
@@ -33,41 +33,52 @@ def load_foreign(found: Exported) -> ForeignModel:
     settings = read_json(found.folder / CONFIG)
     task = from_hf_task(settings)
     with _using_transformers(source) as transformers:
-        their_tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        tokenizer = ForeignTokenizer(their_tokenizer, found.folder)
-        their_config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        can_fill_masks = type(their_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and tokenizer.has_mask
-        auto_class = transformers.AutoModelForMaskedLM if can_fill_masks else transformers.AutoModel
-        theirs, report = (task_class(task) if task else auto_class).from_pretrained(
+        tokenizer = _load_tokenizer(transformers, source, found.folder)
+        hf_config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        can_fill_masks = type(hf_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and tokenizer.has_mask
+        if task:
+            auto_class = task_class(task)
+        elif can_fill_masks:
+            auto_class = transformers.AutoModelForMaskedLM
+        else:
+            auto_class = transformers.AutoModel
+        hf_model, report = auto_class.from_pretrained(
             source, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
         )
     missing = sorted(report["missing_keys"])
-    _refuse_gaps_in_the_encoder(source, theirs, missing)
-    shape = _shape(theirs, tokenizer)
-    if missing or not (task or can_fill_masks):
-        return ForeignModel(theirs.base_model, settings, replace(shape, headless=True), tokenizer)
+    _refuse_gaps_in_the_encoder(source, hf_model, missing)
+    shape = _shape(hf_model, tokenizer)
+    has_head = (task or can_fill_masks) and not missing
+    if not has_head:
+        return ForeignModel(hf_model.base_model, settings, replace(shape, headless=True), tokenizer)
     if task:
-        return ForeignTaskModel(theirs, settings, shape.for_task(task, None), tokenizer)
-    return ForeignLanguageModel(theirs, settings, shape, tokenizer)
+        return ForeignTaskModel(hf_model, settings, shape.for_task(task, None), tokenizer)
+    return ForeignLanguageModel(hf_model, settings, shape, tokenizer)
+
+
+def _load_tokenizer(transformers: Any, source: str, folder: Path) -> ForeignTokenizer:
+    hf_tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return ForeignTokenizer(hf_tokenizer, folder)
 
 
 def read_foreign(checkpoint: Checkpoint) -> ForeignTaskModel:
     """Load a stored fine-tuning, which needs nothing of its parent."""
     files = {name: checkpoint.read(name) for name in checkpoint.record.files if not name.endswith(".safetensors")}
-    assert checkpoint.config.task is not None
+    config = checkpoint.config
+    assert config.task is not None
     with _using_transformers(str(checkpoint.folder)) as transformers, tempfile.TemporaryDirectory() as folder:
         _write_files(files, Path(folder))
-        their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = ForeignTokenizer(their_tokenizer, Path(folder))
-        model = ForeignTaskModel.untrained(
-            json.loads(files[CONFIG]), checkpoint.config, tokenizer, checkpoint.config.task
-        )
+        tokenizer = _load_tokenizer(transformers, folder, Path(folder))
+        model = ForeignTaskModel.untrained(json.loads(files[CONFIG]), config, tokenizer, config.task)
     model.load_state_dict(whole_tensors(checkpoint, MODEL))
     return model
 
 
 def save_foreign(model: ForeignTaskModel, folder: Path) -> None:
-    """The config and the tokenizer's files come from the parent's, so each version of transformers reads them alike."""
+    """Export a fine-tuning.
+
+    The config and the tokenizer's files come from the parent's, so each version of transformers reads them alike.
+    """
     model.theirs.save_pretrained(folder)
     _write_files(model.files, folder)
 
@@ -97,22 +108,25 @@ def _using_transformers(source: str) -> Iterator[Any]:
         raise UserError(f"transformers cannot load {source} as an encoder: {reason}") from None
 
 
-def _refuse_gaps_in_the_encoder(source: str, theirs: Any, missing: list[str]) -> None:
-    prefix = "" if theirs.base_model is theirs else f"{theirs.base_model_prefix}."
-    if gaps := [name for name in missing if name.startswith(prefix) and not is_pooler(name)]:
+def _refuse_gaps_in_the_encoder(source: str, hf_model: Any, missing: list[str]) -> None:
+    prefix = "" if hf_model.base_model is hf_model else f"{hf_model.base_model_prefix}."
+    gaps = [name for name in missing if name.startswith(prefix) and not is_pooler(name)]
+    if gaps:
         raise UserError(f"{source} lacks the weight {gaps[0]}, which would be random. Copy or save the model again.")
 
 
-def _shape(theirs: Any, tokenizer: ForeignTokenizer) -> EncoderConfig:
-    settings = theirs.config
-    positions = getattr(getattr(theirs.base_model, "embeddings", None), "position_embeddings", None)
+def _shape(hf_model: Any, tokenizer: ForeignTokenizer) -> EncoderConfig:
+    """Describe a transformers model's size in a config of ours."""
+    hf_config = hf_model.config
+    embeddings = getattr(hf_model.base_model, "embeddings", None)
+    positions = getattr(embeddings, "position_embeddings", None)
     padding = getattr(positions, "padding_idx", None)
-    unused_positions = 0 if padding is None else padding + 1  # RoBERTa's kind counts them from there.
+    unused_positions = 0 if padding is None else first_position(padding)
     return EncoderConfig(
         vocab_size=tokenizer.size,
-        layers=settings.num_hidden_layers,
-        width=settings.hidden_size,
-        heads=settings.num_attention_heads,
-        ffn_width=4 * settings.hidden_size,
-        max_len=min(settings.max_position_embeddings - unused_positions, tokenizer.theirs.model_max_length),
+        layers=hf_config.num_hidden_layers,
+        width=hf_config.hidden_size,
+        heads=hf_config.num_attention_heads,
+        ffn_width=4 * hf_config.hidden_size,
+        max_len=min(hf_config.max_position_embeddings - unused_positions, tokenizer.hf_tokenizer.model_max_length),
     )

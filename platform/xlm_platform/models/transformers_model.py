@@ -22,38 +22,40 @@ _NOT_INHERITED = ("num_labels", "_num_labels", "finetuning_task", "torch_dtype",
 
 
 class ForeignEncoder:
-    """It is no module, so that the model lists each weight once."""
+    """This calls a transformers encoder as ours is called. It is no module, so that the model lists a weight once."""
 
-    def __init__(self, theirs: Any, tokenizer: ForeignTokenizer) -> None:
-        self.theirs = theirs
+    def __init__(self, hf_encoder: Any, tokenizer: ForeignTokenizer) -> None:
+        self.hf_encoder = hf_encoder
         self.ids = tokenizer.ids
-        self.two_types = tokenizer.marks_second_text and getattr(theirs.config, "type_vocab_size", 0) > 1
+        self.uses_token_types = tokenizer.marks_second_text and getattr(hf_encoder.config, "type_vocab_size", 0) > 1
 
     def __call__(self, inputs: Inputs[Tensor], layers: int | None = None) -> Tensor:
-        output = self.theirs(**self.arguments(inputs), output_hidden_states=layers is not None)
-        return select(output.last_hidden_state if layers is None else output.hidden_states[layers], inputs.positions)
+        output = self.hf_encoder(**self.arguments(inputs), output_hidden_states=layers is not None)
+        states = output.last_hidden_state if layers is None else output.hidden_states[layers]  # [B, L, W]
+        return select(states, inputs.positions)
 
     def arguments(self, inputs: Inputs[Tensor]) -> dict[str, Tensor]:
         """Return what transformers' tokenizer would give the model for these texts or pairs."""
         arguments = {"input_ids": inputs.tokens, "attention_mask": (inputs.tokens != self.ids.pad).long()}
-        if self.two_types:
-            ends = inputs.tokens == self.ids.eos
-            arguments["token_type_ids"] = (ends.cumsum(1) - ends.long()).clamp_max(1)
+        if self.uses_token_types:  # A token has type 1 if the first text has ended before it.
+            is_end = inputs.tokens == self.ids.eos
+            ends_before = is_end.cumsum(1) - is_end.long()
+            arguments["token_type_ids"] = ends_before.clamp_max(1)
         return arguments
 
 
 class ForeignModel(Model):
-    """An encoder with no head that we use. `settings` is its config.json, and `config` holds only its shape."""
+    """This is an encoder with no head that we use. `settings` is its config.json, and `config` holds only its shape."""
 
     def __init__(
-        self, theirs: Any, settings: dict[str, Any], config: EncoderConfig, tokenizer: ForeignTokenizer
+        self, hf_model: Any, settings: dict[str, Any], config: EncoderConfig, tokenizer: ForeignTokenizer
     ) -> None:
         nn.Module.__init__(self)
-        self.theirs = theirs
+        self.theirs = hf_model  # The name of every stored tensor starts with this attribute's, so it cannot change.
         self.settings = settings
         self.config = config
         self.tokenizer = tokenizer
-        self.encoder = ForeignEncoder(theirs.base_model, tokenizer)  # type: ignore[assignment]
+        self.encoder = ForeignEncoder(hf_model.base_model, tokenizer)  # type: ignore[assignment]
 
     def for_task(self, task: Task, seed: int, dropout: float | None = None) -> "ForeignTaskModel":
         """Put a new head on this encoder: that of transformers' class for the task, so that the export is one."""
@@ -93,9 +95,9 @@ class ForeignLanguageModel(ForeignModel):
 
 class ForeignTaskModel(ForeignModel, TaskModel):
     def __init__(
-        self, theirs: Any, settings: dict[str, Any], config: EncoderConfig, tokenizer: ForeignTokenizer
+        self, hf_model: Any, settings: dict[str, Any], config: EncoderConfig, tokenizer: ForeignTokenizer
     ) -> None:
-        super().__init__(theirs, settings | {"architectures": [type(theirs).__name__]}, config, tokenizer)
+        super().__init__(hf_model, settings | {"architectures": [type(hf_model).__name__]}, config, tokenizer)
         assert config.task is not None
         self.task = config.task
 
@@ -105,12 +107,12 @@ class ForeignTaskModel(ForeignModel, TaskModel):
     ) -> "ForeignTaskModel":
         from transformers import AutoConfig
 
-        theirs = task_class(task).from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
-        return cls(theirs, settings, shape.for_task(task, None), tokenizer)
+        hf_model = task_class(task).from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
+        return cls(hf_model, settings, shape.for_task(task, None), tokenizer)
 
     @property
     def files(self) -> dict[str, bytes]:
-        """All that is needed beside the weights to make this model again, as the files of a transformers folder."""
+        """Return the files of a transformers folder that it takes, beside the weights, to make this model again."""
         return self.tokenizer.files | {CONFIG: json.dumps(self.settings, indent=2).encode()}
 
     def logits(self, inputs: Inputs[Tensor]) -> Tensor:

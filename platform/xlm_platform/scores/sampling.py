@@ -13,7 +13,7 @@ PARTS = 10
 
 @dataclass(frozen=True)
 class Sample:
-    """The text behind one language's score."""
+    """A sample describes the text behind one language's score."""
 
     size: int  # In spans, sentences, examples or masked tokens.
     parts: list[float] = field(default_factory=list)  # Each part's score. Fewer than PARTS items give none.
@@ -27,6 +27,7 @@ def parts_of(count: int) -> list[slice]:
 
 
 def sample_of(count: int, score: Callable[[slice], float]) -> Sample:
+    """Describe a text of `count` items, of which `score` can score any slice."""
     return Sample(count, [score(part) for part in parts_of(count)])
 
 

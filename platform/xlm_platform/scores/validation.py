@@ -12,7 +12,7 @@ LEAST_OVERFIT_NATS = 0.05
 
 @dataclass(frozen=True)
 class Score:
-    """One language's or pair's held-out targets. Losses are in nats."""
+    """This is the score on one language's or pair's held-out targets. Losses are in nats."""
 
     loss: float
     accuracy: float
@@ -25,6 +25,7 @@ Scores = dict[str, dict[str, Score]]  # By objective, the main one first, and th
 
 
 def main_scores(scores: Scores) -> dict[str, Score]:
+    """Return the main objective's scores, which come first."""
     return next(iter(scores.values()), {})
 
 
@@ -37,8 +38,11 @@ def watched_scores(scores: Scores, names: Sequence[str] | None) -> dict[str, Sco
     """Pick each named language or pair from the first objective that has it. With no names, take the main objective."""
     if not names:
         return main_scores(scores)
-    first = {name: score for of_objective in reversed(scores.values()) for name, score in of_objective.items()}
-    return {name: first[name] for name in names if name in first}
+    first_scores: dict[str, Score] = {}
+    for by_name in scores.values():
+        for name, score in by_name.items():
+            first_scores.setdefault(name, score)
+    return {name: first_scores[name] for name in names if name in first_scores}
 
 
 def is_clearly_worse(later: Scores, best: Scores, names: Sequence[str] | None) -> bool:
