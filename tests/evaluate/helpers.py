@@ -6,14 +6,14 @@ TOPICS = {"time": ["Monday", "March", "week", "minute"], "error": ["invalid", "r
 
 
 def topic_rows(count, seed):
-    """A task that any model can learn: each text holds only its label's words."""
+    """Make rows of a task that any model can learn: each text holds only its label's words."""
     rng = random.Random(seed)
     labels = rng.choices(list(TOPICS), k=count)
     return [(" ".join(rng.choices(TOPICS[label], k=rng.randint(1, 6))), label) for label in labels]
 
 
 def topic_task(folder, languages=("eng_Latn", "swh_Latn")):
-    """In SIB-200's layout."""
+    """Write the task of `topic_rows` in SIB-200's layout."""
     files = {}
     for code in languages:
         for seed, (split, count) in enumerate([("train", 48), ("dev", 12), ("test", 21)]):

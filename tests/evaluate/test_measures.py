@@ -26,23 +26,18 @@ from xlm_platform.models.load import load_model
 from xlm_platform.train.events import Measured
 
 
-def retrieved_by_transformers(folder, own, english, layer):
-    model, tokenizer = (
-        transformers.AutoModel.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+def retrieved_by_transformers(folder, sentences, english, layer):
+    model = transformers.AutoModel.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def vector(text):
-        return (
-            model(**tokenizer(text, truncation=True, return_tensors="pt"), output_hidden_states=True)
-            .hidden_states[layer][0]
-            .mean(0)
-        )
+        inputs = tokenizer(text, truncation=True, return_tensors="pt")
+        return model(**inputs, output_hidden_states=True).hidden_states[layer][0].mean(0)
 
-    first, second = (torch.stack(list(map(vector, texts))) for texts in (own, english))
-    return (
-        (torch.cosine_similarity(first[:, None], second, -1).argmax(1) == torch.arange(len(own))).float().mean().item()
-    )
+    queries = torch.stack([vector(text) for text in sentences])
+    candidates = torch.stack([vector(text) for text in english])
+    nearest = torch.cosine_similarity(queries[:, None], candidates, -1).argmax(1)
+    return (nearest == torch.arange(len(sentences))).float().mean().item()
 
 
 def test_retrieval_in_both_layouts_beside_a_baseline(pretrained, bert, real_lines, tmp_path):
@@ -64,17 +59,13 @@ def test_retrieval_in_both_layouts_beside_a_baseline(pretrained, bert, real_line
     result = api.evaluate(ours, "retrieval", write_files(tmp_path / "tatoeba", tatoeba), layer=1, baselines=[bert])
     for scored, folder in [(result, ours), (result.baselines[bert], bert)]:
         assert scored.languages["deu"] == {"accuracy": 1}
-        assert (
-            0.05
-            < scored.languages["swh"]["accuracy"]
-            == pytest.approx(retrieved_by_transformers(folder, other, english, 1))
-        )
-    assert api.evaluate(ours, "retrieval", write_files(tmp_path / "ntrex", ntrex), layer=1).languages == {
-        "swh": result.languages["swh"]
-    }
-    assert list(api.evaluate(pretrained("xlm"), "retrieval", tmp_path / "tatoeba", languages=["sw"]).languages) == [
-        "swh"
-    ]
+        accuracy = scored.languages["swh"]["accuracy"]
+        assert accuracy > 0.05
+        assert accuracy == pytest.approx(retrieved_by_transformers(folder, other, english, 1))
+    on_ntrex = api.evaluate(ours, "retrieval", write_files(tmp_path / "ntrex", ntrex), layer=1)
+    assert on_ntrex.languages == {"swh": result.languages["swh"]}
+    in_swahili = api.evaluate(pretrained("xlm"), "retrieval", tmp_path / "tatoeba", languages=["sw"])
+    assert list(in_swahili.languages) == ["swh"]
     for model, settings, message in [
         (ours, {"layer": 3}, "no layer 3"),
         (ours, {"languages": ["zu"]}, "aligned with English in zu"),
@@ -95,8 +86,9 @@ def test_the_probe_trains_on_one_language_alone(pretrained, tmp_path):
 
 
 def oracle(pieces, p):
-    """A model that gives those pieces those chances, whatever it sees."""
-    proto, kinds = ModelProto(), ModelProto.SentencePiece
+    """Make a model that gives the pieces the chances `p`, whatever it sees."""
+    proto = ModelProto()
+    kinds = ModelProto.SentencePiece
     for piece, kind in [
         ("<unk>", kinds.UNKNOWN),
         ("<s>", kinds.CONTROL),
@@ -114,7 +106,9 @@ def oracle(pieces, p):
 def test_neither_finer_nor_coarser_pieces_win_by_themselves(monkeypatch):
     """Words are 2 or 4 letters from a fair coin, so each holds 4 bits in 3 bytes, however it is cut."""
     words = ["".join(letters) for length in (2, 2, 2, 2, 4) for letters in itertools.product("ab", repeat=length)]
-    spans, two, four = [Span("x", word, "") for word in words], words[:4], words[16:]
+    spans = [Span("x", word, "") for word in words]
+    two = words[:4]
+    four = words[16:]
     models = [oracle("ab", [1 / 2] * 2), oracle(two, [1 / 4] * 4), oracle(two + four, [1 / 8] * 4 + [1 / 32] * 16)]
     assert [losses.bits_per_byte(model, spans, "") for model in models] == pytest.approx([4 / 3] * 3)
     monkeypatch.setattr(losses, "_length_bits", lambda _: 0)
@@ -128,20 +122,19 @@ def test_unknown_bytes_cost_eight_bits_each():
 @pytest.mark.parametrize("kind", ["ours", "bert"])
 def test_pieces_are_scored_from_left_to_right(pretrained, bert, tmp_path, kind):
     folder = bert if kind == "bert" else api.export(pretrained("xlm-r"), tmp_path / "hf")
-    theirs, tokenizer = (
-        transformers.AutoModelForMaskedLM.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
-    row, start = tokenizer("a bad zebra is", return_tensors="pt")["input_ids"], len(tokenizer("a bad")["input_ids"]) - 1
-    end, nats = len(tokenizer("a bad zebra")["input_ids"]) - 1, 0
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    row = tokenizer("a bad zebra is", return_tensors="pt")["input_ids"]
+    start = len(tokenizer("a bad")["input_ids"]) - 1
+    end = len(tokenizer("a bad zebra")["input_ids"]) - 1
+    nats = 0
     assert end - start > 1
     for place in range(start, end):
         masked = row.clone()
         masked[0, place:end] = tokenizer.mask_token_id
         nats -= theirs(masked).logits[0, place].log_softmax(-1)[row[0, place]].item()
-    assert losses.bits_per_byte(load_model(str(folder)), [Span("a bad ", "zebra", " is")], "") == pytest.approx(
-        nats / math.log(2) / 5, rel=1e-4
-    )
+    bits_per_byte = losses.bits_per_byte(load_model(str(folder)), [Span("a bad ", "zebra", " is")], "")
+    assert bits_per_byte == pytest.approx(nats / math.log(2) / len("zebra"), rel=1e-4)
 
 
 def test_spans_are_words_or_a_few_unspaced_letters_in_their_true_context(real_lines):
@@ -157,20 +150,29 @@ def test_loss_on_any_text(pretrained, django_corpus):
     result = api.evaluate(pretrained("xlm"), "loss", django_corpus, languages=["sw", "ru"], max_examples=20)
     assert list(result.languages) == ["ru", "sw"]
     assert result.mean["loss"] == pytest.approx(math.log(600), abs=1)
-    assert result.mean["bits_per_byte"] == np.mean([own["bits_per_byte"] for own in result.languages.values()])
+    assert result.mean["bits_per_byte"] == np.mean([scores["bits_per_byte"] for scores in result.languages.values()])
 
 
 def test_the_loss_leaves_out_what_the_run_and_its_parent_trained_on(small_job, tmp_path, monkeypatch, capsys):
+    seen = []
+
+    def recording(model, texts, most):
+        seen.append(texts)
+        return {"en": {"loss": 1}}
+
     def scored(model, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(command, "text_losses", lambda _, texts, most: seen.append(texts) or {"en": {"loss": 1}})
-            return api.evaluate(model, "loss", tmp_path / "mixed", **options).left_out, set(seen[-1]["en"])
+            patch.setattr(command, "text_losses", recording)
+            result = api.evaluate(model, "loss", tmp_path / "mixed", **options)
+        return result.left_out, set(seen[-1]["en"])
 
-    first, second, new, seen = sentences(400), sentences(200, 1), sentences(50, 2), []
+    first = sentences(400)
+    second = sentences(200, 1)
+    new = sentences(50, 2)
     write_files(tmp_path, {"first/en.txt": first, "second/en.txt": second, "mixed/en.txt": first + second + new})
-    own = [f"storage={tmp_path}/runs", "data.languages=en", "vocab.size=80", "train.steps=1"]
-    parent, _ = finished(small_job("parent", *own, f"data.text={tmp_path}/first"))
-    branch, _ = finished(small_job("branch", *own, f"data.text={tmp_path}/second", f"model.from={parent.folder}"))
+    common = [f"storage={tmp_path}/runs", "data.languages=en", "vocab.size=80", "train.steps=1"]
+    parent, _ = finished(small_job("parent", *common, f"data.text={tmp_path}/first"))
+    branch, _ = finished(small_job("branch", *common, f"data.text={tmp_path}/second", f"model.from={parent.folder}"))
     held_out = [set(parts_of(run.cache, run.corpus, "en")[1]) for run in (parent, branch)]
 
     assert scored(parent.folder.name) == ({"en": 400 - len(held_out[0])}, {*held_out[0], *second, *new})
@@ -185,8 +187,14 @@ def test_the_loss_leaves_out_what_the_run_and_its_parent_trained_on(small_job, t
 
 def test_max_examples_sets_the_lines_that_the_loss_is_taken_on(pretrained, tmp_path, monkeypatch):
     write_files(tmp_path, {"en.txt": sentences(400)})
-    counts, token_loss = [], losses.token_loss
-    monkeypatch.setattr(losses, "token_loss", lambda *call: counts.append(call[1].count(2)) or token_loss(*call))
+    counts = []
+    token_loss = losses.token_loss
+
+    def counting_lines(model, tokens, lang):
+        counts.append(tokens.count(model.tokenizer.ids.eos))
+        return token_loss(model, tokens, lang)
+
+    monkeypatch.setattr(losses, "token_loss", counting_lines)
     for most in (3, 300):
         api.evaluate(pretrained("xlm-r"), "loss", tmp_path, max_examples=most)
     assert counts == [3, 300]
@@ -205,15 +213,13 @@ def test_measures_during_pretraining_change_nothing_and_match_the_checkpoint(sma
     run, events = finished(small_job("measured", settings))
     measured = {event.step: event.measures for event in events if isinstance(event, Measured)}
     assert list(measured) == [8, 12]
-    assert {name: list(own) for name, own in measured[12].items()} == {
+    assert {name: list(by_language) for name, by_language in measured[12].items()} == {
         "bits_per_byte": ["en", "ru", "sw"],
         "retrieval": ["ru", "sw"],
         "probe": ["eng_Latn", "swh_Latn"],
     }
-    assert (
-        measured[12]["retrieval"]["sw"]
-        == api.evaluate(run.folder.name, "retrieval", django_bitext, max_examples=30).languages["sw"]["accuracy"]
-    )
+    of_checkpoint = api.evaluate(run.folder.name, "retrieval", django_bitext, max_examples=30)
+    assert measured[12]["retrieval"]["sw"] == of_checkpoint.languages["sw"]["accuracy"]
     plain, _ = finished(small_job("unmeasured"))
     assert run.checkpoints.listed()[-1].record.files == plain.checkpoints.listed()[-1].record.files
     with pytest.raises(UserError, match="does not exist"):

@@ -28,7 +28,7 @@ TEXTS = ["a bad zebra is", "Monday"]
 
 @pytest.fixture(scope="module")
 def headless(tokenizer, bert, tmp_path_factory):
-    """Folders as transformers' AutoModel saves them, by name."""
+    """Save folders, by name, as transformers' AutoModel saves them."""
     root = tmp_path_factory.mktemp("headless")
     for layout in [*LAYOUTS, "xlm"]:
         config = replace(small_config(layout), vocab_size=tokenizer.size, languages=())
@@ -103,7 +103,8 @@ def test_a_model_with_no_head_is_exported_with_none_but_not_onto_itself(headless
 def test_a_foreign_model_fills_masks_as_the_pipeline_does(bert):
     expected = transformers.pipeline("fill-mask", model=bert)("a bad [MASK] is")
     [guesses] = api.load_model(bert).fill_mask("a bad <mask> is")
-    assert {one.token: one.probability for one in guesses} == pytest.approx({g["token"]: g["score"] for g in expected})
+    probabilities = {guess.token: guess.probability for guess in guesses}
+    assert probabilities == pytest.approx({guess["token"]: guess["score"] for guess in expected})
 
 
 def test_neither_a_missing_weight_nor_a_missing_tokenizer_is_made_up(bert, tmp_path):
@@ -119,7 +120,11 @@ def test_neither_a_missing_weight_nor_a_missing_tokenizer_is_made_up(bert, tmp_p
 def task_lines(kind, count, seed):
     rows = topic_rows(count, seed)
     if kind == "tagging":
-        return [line for text, label in rows for line in [*(f"{word} B-{label}" for word in text.split()), ". O", ""]]
+        lines = []
+        for text, label in rows:
+            lines += [f"{word} B-{label}" for word in text.split()]
+            lines += [". O", ""]
+        return lines
     if kind == "regression":
         return ["sentence\tscore", *(f"{text}\t{len(label) - 4}" for text, label in rows)]
     return ["sentence1\tsentence2\tlabel", *(f"a week\t{text}\t{label}" for text, label in rows)]
@@ -146,12 +151,15 @@ def test_a_fine_tuning_outlives_its_parent_and_transformers_predicts_the_same(he
     auto = f"AutoModelFor{'Token' if kind == 'tagging' else 'Sequence'}Classification"
     theirs, report = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    their_tokenizer, names = transformers.AutoTokenizer.from_pretrained(folder), theirs.config.id2label
-    texts, expected = [example.texts for example in dataset.test["en"]], []
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    names = theirs.config.id2label
+    texts = [example.texts for example in dataset.test["en"]]
+    expected = []
     for parts in texts:
-        inputs = their_tokenizer(
-            *([list(parts)] if kind == "tagging" else parts), is_split_into_words=kind == "tagging", return_tensors="pt"
-        )
+        if kind == "tagging":
+            inputs = their_tokenizer(list(parts), is_split_into_words=True, return_tensors="pt")
+        else:
+            inputs = their_tokenizer(*parts, return_tensors="pt")
         logits = theirs(**inputs).logits[0]
         if kind == "tagging":
             starts = [inputs.word_to_tokens(word).start for word in range(len(parts))]
@@ -166,7 +174,8 @@ def test_a_fine_tuning_outlives_its_parent_and_transformers_predicts_the_same(he
 
 @pytest.mark.parametrize("kind", ["classification", "tagging"])
 def test_a_trial_that_was_stopped_with_our_head_goes_on_as_the_same_function(headless, kind):
-    task, parent = Task(kind, ("a", "b")), api.load_model(headless / "bert")
+    task = Task(kind, ("a", "b"))
+    parent = api.load_model(headless / "bert")
     head = new_head(parent.model.config, task, 1).eval()
     encoder = {name: tensor for name, tensor in parent.model.theirs.state_dict().items() if "pooler" not in name}
     stored = {f"encoder.theirs.{name}": tensor for name, tensor in encoder.items()} | head.state_dict(prefix="head.")

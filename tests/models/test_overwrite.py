@@ -22,7 +22,7 @@ USERS_OWN = ["README.md", "vocab", "codes", "words.py", "vocab.txt", "model.bin"
 
 @pytest.fixture(scope="module")
 def exports(tokenizer, real_lines, tmp_path_factory):
-    """An export for each kind of tokenizer."""
+    """Make an export for each kind of tokenizer."""
     root = tmp_path_factory.mktemp("exports")
     vocabularies = {
         "unigram": tokenizer,
@@ -77,7 +77,8 @@ def test_the_users_files_beside_an_export_stay_even_under_a_tokenizers_names(exp
 
 def test_a_card_that_was_edited_is_kept(exports, tmp_path):
     card = shutil.copytree(exports / "bpe", tmp_path / "used") / "README.md"
-    card.write_text(edited := card.read_text().replace("Multilingual", "My"))
+    edited = card.read_text().replace("Multilingual", "My")
+    card.write_text(edited)
     api.export(exports / "unigram", card.parent, overwrite=True)
     assert card.read_text() == edited
 
@@ -110,7 +111,9 @@ def test_a_failure_while_writing_leaves_the_old_model_or_no_folder(exports, tmp_
 
 @pytest.mark.parametrize("failing", [0, 3, 9, 12])
 def test_an_interruption_while_the_files_change_places_puts_them_back(exports, tmp_path, monkeypatch, failing):
-    folder, rename, renames = shutil.copytree(exports / "bpe", tmp_path / "used"), Path.rename, []
+    folder = shutil.copytree(exports / "bpe", tmp_path / "used")
+    rename = Path.rename
+    renames = []
 
     def interrupted(source, target):
         renames.append(rename(source, target))

@@ -1,9 +1,12 @@
+import unicodedata
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 import transformers
 from torch import distributed, multiprocessing
+from torch.testing import assert_close
 
 from xlm_models.batch import IGNORED
 from xlm_models.config import EncoderConfig, OptimizerConfig
@@ -22,14 +25,17 @@ LAYOUTS = ["xlm-r", "xlm-r-xl", "modern"]
 
 
 def small_config(layout="xlm-r", dropout=0.0):
-    modern = {"local_layers": (0, 2), "local_window": 8, "rope_theta": 5e4} if layout == "modern" else {}
+    shape = {"vocab_size": 203, "layers": 3, "width": 32, "heads": 2, "ffn_width": 64, "max_len": 24}
+    config = EncoderConfig(**shape, dropout=dropout, layout=layout)
     if layout == "xlm":
-        return EncoderConfig(203, 3, 32, 2, 128, 24, dropout, 1e-12, layout, languages=("de", "en", "sw"))
-    return EncoderConfig(203, 3, 32, 2, 64, 24, dropout, layout=layout, **modern)
+        return replace(config, ffn_width=128, norm_eps=1e-12, languages=("de", "en", "sw"))
+    if layout == "modern":
+        return replace(config, local_layers=(0, 2), local_window=8, rope_theta=5e4)
+    return config
 
 
 def random_model(config):
-    """With no zero bias or unit gain behind which a wrong mapping could hide."""
+    """Make a model with no zero bias or unit gain, behind which a wrong mapping could hide."""
     model = LanguageModel.initialised(config, 0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
@@ -40,7 +46,8 @@ def random_model(config):
 
 def random_batch(config, rows=8, seed=0):
     """Rows differ in their number of targets, and the first has none."""
-    ids, rng = SpecialIds.xlm_r(config.vocab_size), np.random.default_rng(seed)
+    ids = SpecialIds.xlm_r(config.vocab_size)
+    rng = np.random.default_rng(seed)
     tokens = rng.integers(ids.words.start, ids.words.stop, (rows, config.max_len))
     tokens[rng.random(tokens.shape) < np.linspace(1, 0, rows)[:, None] ** 3] = ids.eos
     tokens[:, 0] = ids.bos
@@ -68,6 +75,24 @@ def save_bert(folder):
     return folder
 
 
+def first_lines(lines_by_language, count=None):
+    """Return the first `count` lines of every language, or all of them, in one list."""
+    return [line for lines in lines_by_language.values() for line in lines[:count]]
+
+
+def in_form(form, lines):
+    return [unicodedata.normalize(form, line) for line in lines]
+
+
+def assert_same_gradients(ours, theirs, ids=XLM_R_IDS):
+    """Check every parameter's gradient against that in transformers' model."""
+    by_name = {name: parameter.grad for name, parameter in ours.named_parameters()}
+    gradients = to_hf_weights(ours.config, by_name, ids)
+    assert {theirs.get_parameter(name) for name in gradients} == set(theirs.parameters())
+    gradients.pop("roberta.embeddings.token_type_embeddings.weight", None)  # Ours is folded into the positions.
+    assert_close(gradients, {name: theirs.get_parameter(name).grad for name in gradients}, atol=2e-6, rtol=1e-4)
+
+
 def transformers_loss(theirs, batch):
     labels = torch.full_like(batch.tokens, IGNORED).scatter(1, batch.positions, batch.labels)
     return theirs(input_ids=batch.tokens, labels=labels).loss
@@ -75,16 +100,14 @@ def transformers_loss(theirs, batch):
 
 def make_step(config, device="cpu", sharded=False, **execution):
     optimizer = OptimizerConfig(muon_momentum=0.9 if config.modern else None)
-    model, device = random_model(config), torch.device(device)
-    dtype = DTYPES[execution.get("precision") or best_precision(device)]
-    return Step(
-        shard(model, device, dtype) if sharded else model.to(device),
-        objective_losses(OBJECTIVES),
-        optimizer,
-        Execution(**execution),
-        8,
-        config.max_len,
-    )
+    model = random_model(config)
+    device = torch.device(device)
+    if sharded:
+        dtype = DTYPES[execution.get("precision") or best_precision(device)]
+        model = shard(model, device, dtype)
+    else:
+        model = model.to(device)
+    return Step(model, objective_losses(OBJECTIVES), optimizer, Execution(**execution), 8, config.max_len)
 
 
 def losses_of(step, rows=slice(None), steps=4):
@@ -93,7 +116,7 @@ def losses_of(step, rows=slice(None), steps=4):
 
 
 def on_ranks(function, ranks, folder, *arguments):
-    """What `function(rank, ranks, *arguments)` returns in each process of a Gloo group."""
+    """Return what `function(rank, ranks, *arguments)` returns in each process of a Gloo group."""
     multiprocessing.spawn(_in_group, (function, ranks, folder, arguments), ranks)
     return [torch.load(folder / f"result-{rank}") for rank in range(ranks)]
 

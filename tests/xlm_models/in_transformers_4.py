@@ -17,8 +17,9 @@ def read(folder, texts):
     [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
     head = architecture.partition("For")[2] or "MaskedLM"
     model, report = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder, output_loading_info=True)
-    carried = (folder / "pieces.json").exists()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **{"trust_remote_code": True} if carried else {})
+    is_carried = (folder / "pieces.json").exists()
+    options = {"trust_remote_code": True} if is_carried else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     with torch.no_grad():
         outputs = {

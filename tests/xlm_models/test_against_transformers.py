@@ -1,5 +1,4 @@
 import shutil
-import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,9 @@ from torch.testing import assert_close
 from tests.xlm_models.helpers import (
     LAYOUTS,
     as_transformers,
+    assert_same_gradients,
+    first_lines,
+    in_form,
     random_batch,
     random_model,
     small_config,
@@ -20,7 +22,6 @@ from xlm_models.batch import IGNORED, Inputs
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
 from xlm_models.huggingface.folder import load_folder, save_folder
-from xlm_models.huggingface.weights import to_hf_weights
 from xlm_models.inference import Pretrained
 from xlm_platform import api
 
@@ -30,17 +31,16 @@ PUBLISHED = "FacebookAI/xlm-roberta-base"
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_loss_and_every_gradient(layout, recompute):
-    ours, batch = random_model(small_config(layout)), random_batch(small_config())
+    ours = random_model(small_config(layout))
+    batch = random_batch(small_config())
     ours.encoder.recompute = recompute
     theirs = as_transformers(ours)
-    loss, expected = ours(batch, 1 / (batch.labels != IGNORED).sum()), transformers_loss(theirs, batch)
+    loss = ours(batch, 1 / (batch.labels != IGNORED).sum())
+    expected = transformers_loss(theirs, batch)
     assert_close(loss, expected)
     loss.backward()
     expected.backward()
-    gradients = to_hf_weights(ours.config, {name: p.grad for name, p in ours.named_parameters()})
-    assert {theirs.get_parameter(name) for name in gradients} == set(theirs.parameters())
-    gradients.pop("roberta.embeddings.token_type_embeddings.weight", None)  # Ours is folded into the positions.
-    assert_close(gradients, {name: theirs.get_parameter(name).grad for name in gradients}, atol=2e-6, rtol=1e-4)
+    assert_same_gradients(ours, theirs)
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "xlm"])
@@ -52,7 +52,8 @@ def test_parameter_count(layout):
 @pytest.fixture(scope="module", params=LAYOUTS)
 def exported(request, tokenizer, tmp_path_factory):
     config = replace(small_config(request.param), vocab_size=tokenizer.size, max_len=48)
-    model, folder = random_model(config).eval(), tmp_path_factory.mktemp("export")
+    model = random_model(config).eval()
+    folder = tmp_path_factory.mktemp("export")
     save_folder(model, tokenizer, folder)
     return model, folder
 
@@ -62,15 +63,13 @@ def test_exported_logits_at_full_length_and_padded(exported, real_lines):
     theirs, report = transformers.AutoModelForMaskedLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     texts = [" ".join(real_lines["ru"][:40]), "a", *(lines[5] for lines in real_lines.values())]
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)(
-        texts, padding=True, truncation=True, return_tensors="pt"
-    )
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = their_tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     real = inputs["attention_mask"].bool()
     assert real.shape[1] == 48
     with torch.no_grad():
-        assert_close(
-            model.logits(Inputs(inputs["input_ids"], real=real))[real], theirs(**inputs).logits[real], atol=1e-4, rtol=0
-        )
+        logits = model.logits(Inputs(inputs["input_ids"], real=real))
+        assert_close(logits[real], theirs(**inputs).logits[real], atol=1e-4, rtol=0)
 
 
 def test_fill_mask_equals_the_pipeline(exported, tokenizer):
@@ -86,9 +85,8 @@ def test_fill_mask_equals_the_pipeline(exported, tokenizer):
 def test_embeddings_are_the_mean_of_their_states(exported, tokenizer, real_lines, layer):
     model, folder = exported
     texts = ["", *real_lines["en"][:60]]
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)(
-        texts, padding=True, truncation=True, return_tensors="pt"
-    )
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = their_tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     with torch.no_grad():
         output = transformers.AutoModel.from_pretrained(folder)(**inputs, output_hidden_states=True)
     states = output.last_hidden_state if layer is None else output.hidden_states[layer]
@@ -113,7 +111,7 @@ def test_a_folder_that_transformers_saved_again_loads(exported, tokenizer, real_
     loaded, loaded_tokenizer = load_folder(tmp_path)
     assert loaded.config == model.config
     assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
-    lines = [unicodedata.normalize("NFD", line) for line in real_lines["vi"]]
+    lines = in_form("NFD", real_lines["vi"])
     assert loaded_tokenizer.encode(lines) == tokenizer.encode(lines)
 
 
@@ -147,20 +145,21 @@ def test_exported_tokenizer_gives_our_ids(tokenizer, real_lines, tmp_path, form)
         "می\u200cخواهم",
         "a\x01b",
     ]
-    lines = [unicodedata.normalize(form, line) for own in (odd, *real_lines.values()) for line in own]
+    lines = in_form(form, odd + first_lines(real_lines))
     assert_same_ids_but_for_ties(tokenizer, transformers.AutoTokenizer.from_pretrained(tmp_path), lines)
 
 
 def test_published_xlm_r_base(real_lines):
-    ours, their_tokenizer = api.load_model(PUBLISHED), transformers.AutoTokenizer.from_pretrained(PUBLISHED)
+    ours = api.load_model(PUBLISHED)
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(PUBLISHED)
     assert ours.tokenizer.encode(["Hello world!", "你好，世界"]) == [
         [0, 35378, 8999, 38, 2],
         [0, 6, 124084, 4, 3221, 2],
     ]
-    lines = [unicodedata.normalize("NFC", line) for own in real_lines.values() for line in own[:150]]
+    lines = in_form("NFC", first_lines(real_lines, 150))
     assert_same_ids_but_for_ties(ours.tokenizer, their_tokenizer, lines)
 
-    texts = [max(own[:20], key=len) for own in real_lines.values()]
+    texts = [max(in_language[:20], key=len) for in_language in real_lines.values()]
     inputs = their_tokenizer(texts, padding=True, truncation=True, max_length=24, return_tensors="pt")
     real = inputs["attention_mask"].bool()
     with torch.no_grad():

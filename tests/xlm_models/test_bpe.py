@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from tests.xlm_models.helpers import random_model, small_config
+from tests.xlm_models.helpers import first_lines, in_form, random_model, small_config
 from xlm_models.batch import Inputs
 from xlm_models.errors import UserError
 from xlm_models.huggingface.folder import load_folder, save_folder
@@ -40,13 +40,17 @@ AWKWARD = [
     "\u200c",
     "\u200f",
     "\xa0",
+    "DOTMULTI",
+    "e.g",
+    "@@",
+    "</w>",
+    "qxq",
 ]
-AWKWARD += ["DOTMULTI", "e.g", "@@", "</w>", "qxq"]
 
 
-def learned(lines, size, codes=None):
-    characters = {code: count_characters(own, "bpe") for code, own in lines.items()}
-    return learn_bpe([line for own in lines.values() for line in own], characters, size, codes)
+def learned(lines_by_language, size, codes=None):
+    characters = {code: count_characters(lines, "bpe") for code, lines in lines_by_language.items()}
+    return learn_bpe(first_lines(lines_by_language), characters, size, codes)
 
 
 def awkward_lines(count):
@@ -75,10 +79,9 @@ def test_ids_are_fastbpes_own_in_twelve_scripts(full, real_lines, tmp_path):
         (tmp_path / name).write_bytes(content)
     entries = [line.split(" ") for line in (tmp_path / "vocab").read_text(encoding="utf-8").splitlines()]
     id_of = {piece: token for token, (piece, _) in enumerate(entries, 14)}
-    lines = [line for own in real_lines.values() for line in own]
-    pieces = fastBPE.fastBPE(str(tmp_path / "codes"), str(tmp_path / "vocab")).apply(
-        [" ".join(full.words(line)) for line in lines]
-    )
+    lines = first_lines(real_lines)
+    reference = fastBPE.fastBPE(str(tmp_path / "codes"), str(tmp_path / "vocab"))
+    pieces = reference.apply([" ".join(full.words(line)) for line in lines])
     assert full.encode(lines) == [[1, *(id_of.get(piece, 3) for piece in line.split()), 1] for line in pieces]
 
     counts = Counter(piece for line in pieces for piece in line.split())
@@ -95,21 +98,20 @@ def test_merges_are_the_most_frequent_pairs_with_their_counts():
 
 
 def test_learning_repeats_and_files_load(plain, real_lines):
-    assert (
-        learned({code: real_lines[code] for code in PLAIN}, 2000).files
-        == plain.files
-        == load_tokenizer(plain.files).files
-    )
+    again = learned({code: real_lines[code] for code in PLAIN}, 2000)
+    assert again.files == plain.files
+    assert load_tokenizer(plain.files).files == plain.files
 
 
 @pytest.mark.parametrize("settings", [{}, {"all_scripts": True}, {"lowercase": True}])
 def test_chunks_give_the_words_of_whole_lines(settings):
-    words, lines = Words(**settings), awkward_lines(4000)
+    words = Words(**settings)
+    lines = awkward_lines(4000)
     chunks = Chunks(words).cut(lines)
     of_chunk = Chunks(words).words_of(set(chunks)) | {LINE_END: "END"}
-    assert [word for chunk in chunks for word in of_chunk[chunk].split()] == [
-        w for line in lines for w in (*words(line), "END")
-    ]
+    from_chunks = [word for chunk in chunks for word in of_chunk[chunk].split()]
+    from_lines = [word for line in lines for word in (*words(line), "END")]
+    assert from_chunks == from_lines
 
 
 def test_chinese_and_thai_are_segmented_and_marks_and_joiners_stay():
@@ -165,7 +167,7 @@ def test_a_logged_model_neither_names_nor_needs_fastbpe(full, real_lines, tmp_pa
 
     monkeypatch.setitem(sys.modules, "fastBPE", None)  # As if it were not installed.
     monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow adds the logged code to it.
-    lines = [line for own in real_lines.values() for line in own[:200]]
+    lines = first_lines(real_lines, 200)
     assert load_folder(tmp_path / "hf")[1].encode(lines) == full.encode(lines)
     logged = mlflow.pyfunc.load_model(str(tmp_path / "logged"))
     vectors = logged.predict(lines[::200], params={"lang": "sw", "truncate": True})
@@ -176,9 +178,7 @@ def test_a_plain_vocabulary_exports_as_xlm_tokenizer(plain, real_lines, tmp_path
     exported(plain, tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert type(theirs) is transformers.XLMTokenizer
-    lines = [unicodedata.normalize("NFC", line) for own in real_lines.values() for line in own[:100]] + awkward_lines(
-        2000
-    )
+    lines = in_form("NFC", first_lines(real_lines, 100)) + awkward_lines(2000)
     assert theirs(lines)["input_ids"] == plain.encode(lines)
     assert theirs("a <special1> b")["input_ids"] == plain.encode_masked("a <mask> b")
     assert "token_type_ids" not in theirs("a", "b")
@@ -196,7 +196,7 @@ def test_any_other_carries_its_tokenizer_and_nothing_wrong_loads(full, real_line
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=True)
     theirs.save_pretrained(tmp_path / "again")
     again = transformers.AutoTokenizer.from_pretrained(tmp_path / "again", trust_remote_code=True)
-    lines = [unicodedata.normalize("NFD", line) for own in real_lines.values() for line in own[:50]]
+    lines = in_form("NFD", first_lines(real_lines, 50))
     for tokenizer in (theirs, again, pickle.loads(pickle.dumps(again))):
         assert tokenizer(lines)["input_ids"] == full.encode(lines)
     assert load_folder(tmp_path / "hf")[1].encode(lines) == full.encode(lines)
@@ -205,13 +205,15 @@ def test_any_other_carries_its_tokenizer_and_nothing_wrong_loads(full, real_line
 @pytest.mark.parametrize(("layout", "kind"), [("xlm", "bpe"), ("xlm", "unigram"), ("xlm-r", "bpe"), ("modern", "bpe")])
 def test_either_vocabulary_goes_there_and_back_with_any_layout(plain, tokenizer, real_lines, tmp_path, layout, kind):
     ours = plain if kind == "bpe" else tokenizer
-    model, texts = exported(ours, tmp_path / "hf", layout), [" ".join(real_lines["ru"][:20]), "a b"]
+    model = exported(ours, tmp_path / "hf", layout)
+    texts = [" ".join(real_lines["ru"][:20]), "a b"]
     theirs, report = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "hf", output_loading_info=True)
     assert not any(report.values())
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
     assert their_tokenizer(texts)["input_ids"] == ours.encode(texts)
     inputs = their_tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-    real, languages = inputs["attention_mask"].bool(), {}
+    real = inputs["attention_mask"].bool()
+    languages = {}
     if layout == "xlm":
         languages = {"langs": torch.full_like(inputs["input_ids"], theirs.config.lang2id["sw"])}
     logits = model.logits(Inputs(inputs["input_ids"], None, real, torch.tensor([[2]])))
@@ -245,7 +247,8 @@ def test_a_model_with_language_embeddings_asks_for_the_language(plain, tmp_path)
 
 def test_generation_is_greedy_or_seeded(plain, tmp_path):
     model = Pretrained(exported(plain, tmp_path, objectives=("clm",)), plain)
-    theirs, row = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path), plain.encode(["Enter a"])[0][:-1]
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path)
+    row = plain.encode(["Enter a"])[0][:-1]
     for _ in range(30):  # Past the model's length.
         window = torch.tensor([row[-23:]])
         row.append(14 + int(theirs(window, langs=torch.ones_like(window)).logits[0, -1, 14:].argmax()))

@@ -24,8 +24,9 @@ def model(tokenizer):
 
 @pytest.fixture
 def tokenized(tokenizer, monkeypatch):
-    """The length of each text that reaches the tokenizer."""
-    lengths, encode = [], tokenizer.encode_stream
+    """Record the length of each text that reaches the tokenizer."""
+    lengths = []
+    encode = tokenizer.encode_stream
 
     def recording(lines, threads=1):
         lengths.extend(map(len, lines))
@@ -75,7 +76,8 @@ def test_a_huge_text_is_cut_or_refused_before_it_is_tokenized(model, tokenized):
 
 def test_predict_takes_pairs_arrays_and_tables(model):
     regressor = fine_tuned(model, "regression")
-    texts, pairs = ["Enter a date", "It is required"], [("Enter a date", "now"), ("It is", "required")]
+    texts = ["Enter a date", "It is required"]
+    pairs = [("Enter a date", "now"), ("It is", "required")]
     for same in (np.array(texts), pd.Series(texts), pd.DataFrame({"text": texts}), iter(texts)):
         assert regressor.predict(same) == regressor.predict(texts)
     assert regressor.predict(pd.DataFrame(pairs)) == regressor.predict(pairs) != regressor.predict(texts)

@@ -21,7 +21,8 @@ def vectors(model, batch):
 
 def matching_loss(students, teachers):
     """Each row has to pick its own teacher's vector, and its teacher has to pick it, among all rows."""
-    logits, rows = students @ teachers.T, torch.arange(len(students))
+    logits = students @ teachers.T
+    rows = torch.arange(len(students))
     return F.cross_entropy(logits, rows, reduction="sum") + F.cross_entropy(logits.T, rows, reduction="sum")
 
 
@@ -40,7 +41,8 @@ class MatchingLoss:
 
     def __init__(self, rank, ranks):
         self.teacher = random_model(small_config("xlm-r")).eval().requires_grad_(False)
-        self.rank, self.ranks = rank, ranks
+        self.rank = rank
+        self.ranks = ranks
 
     def count(self, batch):
         return torch.tensor(len(batch.tokens))
@@ -77,13 +79,15 @@ def two_updates(rank, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_loss_over_the_whole_batch_with_a_teacher_and_no_head(ranks, tmp_path):
-    model, batch = random_model(CONFIG), random_batch(CONFIG)
+    model = random_model(CONFIG)
+    batch = random_batch(CONFIG)
     loss = matching_loss(vectors(model, batch), vectors(MatchingLoss(0, 1).teacher, batch)) / ROWS
     loss.backward()
     norm = torch.nn.utils.get_total_norm(
         [weight.grad.to_dense() for weight in model.parameters() if weight.grad is not None]
     )
-    for result in [two_updates(0, 1)] if ranks == 1 else on_ranks(two_updates, ranks, tmp_path):
+    results = [two_updates(0, 1)] if ranks == 1 else on_ranks(two_updates, ranks, tmp_path)
+    for result in results:
         assert result == pytest.approx((loss.item(), norm.item()), rel=1e-4)
 
 

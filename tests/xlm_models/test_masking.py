@@ -14,7 +14,8 @@ def rows_of(count, length):
     rng = np.random.default_rng(0)
     rows = rng.integers(IDS.words.start, IDS.words.stop, (count, length))
     rows[rng.random(rows.shape) < 0.1] = IDS.eos
-    rows[:, 0], rows[::2, -3:] = IDS.bos, IDS.pad
+    rows[:, 0] = IDS.bos
+    rows[::2, -3:] = IDS.pad
     return rows
 
 
@@ -23,7 +24,8 @@ def test_the_rate_and_80_10_10_hold(length, rate):
     rows = rows_of(1_000_000 // length, length)
     batch = mask_tokens(rows, IDS, [1], rate=rate)
     targets = batch.labels != IGNORED
-    shown, labels = np.take_along_axis(batch.tokens, batch.positions, 1)[targets], batch.labels[targets]
+    shown = np.take_along_axis(batch.tokens, batch.positions, 1)[targets]
+    labels = batch.labels[targets]
     assert targets.sum() / (rows >= IDS.words.start).sum() == pytest.approx(rate, abs=0.001)
     random = shown[(shown != IDS.mask) & (shown != labels)]
     shares = [(shown == IDS.mask).mean(), len(random) / len(shown), (shown == labels).mean()]
@@ -38,11 +40,11 @@ def test_the_rate_and_80_10_10_hold(length, rate):
 def test_targets_restore_the_row_and_ignore_how_the_batch_is_split(length, cut, seed, rate):
     rows = rows_of(10, length)
     batch = mask_tokens(rows, IDS, [seed], rate=rate)
-    restored, targets = batch.tokens.copy(), batch.labels != IGNORED
+    restored = batch.tokens.copy()
+    targets = batch.labels != IGNORED
     restored[np.nonzero(targets)[0], batch.positions[targets]] = batch.labels[targets]
     assert (restored == rows).all()
     assert (batch.labels[targets] >= IDS.words.start).all()
-    for whole, part in zip(
-        batch.arrays().values(), mask_tokens(rows[cut:], IDS, [seed], cut, rate).arrays().values(), strict=True
-    ):
+    from_cut = mask_tokens(rows[cut:], IDS, [seed], cut, rate)
+    for whole, part in zip(batch.arrays().values(), from_cut.arrays().values(), strict=True):
         assert (whole[cut:] == part).all()

@@ -29,13 +29,14 @@ def test_updates_equal_transformers_with_plain_adamw():
     step = make_step(small_config())
     theirs = as_transformers(step.model)
     theirs.roberta.embeddings.token_type_embeddings.requires_grad_(False)
-    groups = [
-        {"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": d} for n, d in [(2, 0.01), (1, 0)]
-    ]
+    matrices = [parameter for parameter in theirs.parameters() if parameter.ndim == 2]
+    vectors = [parameter for parameter in theirs.parameters() if parameter.ndim == 1]
+    groups = [{"params": matrices, "weight_decay": 0.01}, {"params": vectors, "weight_decay": 0}]
     adam = torch.optim.AdamW(groups, 1e-3, (0.9, 0.98), 1e-6)
     for seed in range(4):
         batch = random_batch(small_config(), seed=seed)
-        result, loss = step(batch, 1e-3, seed), transformers_loss(theirs, batch)
+        result = step(batch, 1e-3, seed)
+        loss = transformers_loss(theirs, batch)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         adam.step()
@@ -54,14 +55,25 @@ def test_accumulation_changes_nothing(layout, micro_batch):
     assert losses_of(make_step(small_config(layout), micro_batch=micro_batch)) == pytest.approx(expected, rel=1e-5)
 
 
+def recorded_exchanges(ddp):
+    """Return a list that grows by one whenever the ranks exchange gradients."""
+    exchanges = []
+
+    def recording(state, bucket):
+        exchanges.append(bucket.index())
+        return allreduce_hook(state, bucket)
+
+    ddp.register_comm_hook(None, recording)
+    return exchanges
+
+
 def on_uneven_ranks(rank, ranks):
     """Rank 0 has one row, with no target. Rank 1 accumulates over the other seven."""
-    rows, results = (slice(0, 1), slice(1, 8))[rank], {}
+    rows = slice(0, 1) if rank == 0 else slice(1, 8)
+    results = {}
     for layout in ("xlm-r", "modern"):
-        step, exchanges = make_step(small_config(layout), micro_batch=2), []
-        step.ddp.register_comm_hook(
-            None, lambda state, bucket, seen=exchanges: seen.append(1) or allreduce_hook(state, bucket)
-        )
+        step = make_step(small_config(layout), micro_batch=2)
+        exchanges = recorded_exchanges(step.ddp)
         results[layout] = losses_of(step, rows)
         results["exchanges"] = len(exchanges)
     before = copy.deepcopy(step.model.state_dict())
@@ -82,7 +94,8 @@ def test_two_ranks_make_the_same_update_and_skip_together(tmp_path):
 
 @pytest.mark.parametrize("layout", ["xlm-r", "modern"])
 def test_a_step_that_is_not_finite_leaves_no_trace(layout):
-    step, batch = make_step(small_config(layout)), random_batch(small_config())
+    step = make_step(small_config(layout))
+    batch = random_batch(small_config())
     step(batch, 1e-2, 0)
     before = copy.deepcopy((step.model.state_dict(), step.state_dict()))
     hook = step.model.encoder.register_forward_hook(lambda *call: call[-1] * torch.inf)
@@ -113,7 +126,8 @@ def test_half_precision_follows_fp32(layout, precision):
 
 
 def test_fp16_halves_its_scale_until_nothing_overflows():
-    step, batch = make_step(small_config(), precision="fp16"), random_batch(small_config())
+    step = make_step(small_config(), precision="fp16")
+    batch = random_batch(small_config())
     step.loss_scale = torch.tensor(2.0**24)
     results = [step(batch, 0.0, 0) for _ in range(10)]
     assert results[0].skipped_in_a_row == 1
@@ -122,9 +136,16 @@ def test_fp16_halves_its_scale_until_nothing_overflows():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_model_is_one_graph_under_autocast(layout):
-    model, batch, graphs = random_model(small_config(layout, 0.1)), random_batch(small_config()), []
+    model = random_model(small_config(layout, 0.1))
+    batch = random_batch(small_config())
+    graphs = []
+
+    def recording_backend(graph, _):
+        graphs.append(graph)
+        return graph
+
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(model, fullgraph=True, backend=recording_backend)
     for scale in (1.0, 2.0):
         with hardware.autocast(model.device, "bf16"):
             loss = compiled(batch, torch.tensor(scale))
@@ -169,7 +190,8 @@ def test_a_step_never_reads_a_value_back(layout):
             called.add(function.overloadpacket.__name__)
             return function(*args, **(kwargs or {}))
 
-    step, batch = make_step(small_config(layout, 0.1), micro_batch=4, precision="fp16"), random_batch(small_config())
+    step = make_step(small_config(layout, 0.1), micro_batch=4, precision="fp16")
+    batch = random_batch(small_config())
     with Calls():
         step(batch, 1e-3, 0)
     assert "_fused_adamw_" in called
@@ -183,9 +205,8 @@ def test_flops_equal_torchs_count(layout):
     with FlopCounterMode(display=False) as counter:
         random_model(config)(batch, torch.tensor(1.0)).backward()
     rate = batch.labels.shape[1] / config.max_len
-    assert counter.get_total_flops() == pytest.approx(
-        batch.tokens.numel() * config.flops_per_token(config.max_len, rate)
-    )
+    expected = batch.tokens.numel() * config.flops_per_token(config.max_len, rate)
+    assert counter.get_total_flops() == pytest.approx(expected)
 
 
 def test_a_trial_pass_reports_whether_it_fits():

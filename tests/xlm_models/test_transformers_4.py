@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.xlm_models import in_transformers_4
-from tests.xlm_models.helpers import random_model, save_bert, small_config
+from tests.xlm_models.helpers import in_form, random_model, save_bert, small_config
 from tests.xlm_models.test_bpe import learned
 from xlm_models.batch import Inputs
 from xlm_models.config import Task
@@ -55,13 +54,13 @@ NAMES = [*(f"{layout}.{kind}" for layout in CONFIGS for kind in KINDS), *VARIANT
 
 @pytest.fixture(scope="module")
 def texts(real_lines):
-    lines = [" ".join(real_lines["ru"][:20]), "a b", *(own[5] for own in real_lines.values())]
-    return [unicodedata.normalize("NFC", line) for line in lines]
+    one_of_each = [lines[5] for lines in real_lines.values()]
+    return in_form("NFC", [" ".join(real_lines["ru"][:20]), "a b", *one_of_each])
 
 
 @pytest.fixture(scope="module")
 def models(tokenizer, real_lines, tmp_path_factory):
-    """Each model with its tokenizer, by name."""
+    """Make each model with its tokenizer, by name."""
     vocabularies = {
         "unigram": tokenizer,
         "bpe": learned({code: real_lines[code][:300] for code in ("en", "ru")}, 500),
@@ -85,7 +84,7 @@ def models(tokenizer, real_lines, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def root(models, texts, tmp_path_factory):
-    """The exports, once transformers 4 has read them all."""
+    """Export every model, and have transformers 4 read them all."""
     root = tmp_path_factory.mktemp("versions")
     for name, (model, vocabulary) in models.items():
         write_export(model, vocabulary, None, root / "exports" / name)

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 from sentencepiece import SentencePieceProcessor
 
+from tests.xlm_models.helpers import first_lines, in_form
 from xlm_models.errors import UserError
 from xlm_models.tokenizers.alphabet import count_characters
 from xlm_models.tokenizers.learn_unigram import choose_alphabet, learn_unigram
@@ -15,9 +16,7 @@ def test_letters_and_joiners_survive_even_if_the_sample_misses_them(real_lines):
     characters = {"en": count_characters(real_lines["en"]), "rare": count_characters(DELICATE)}
     tokenizer = learn_unigram(real_lines["en"], characters, 400)
     assert tokenizer.size == 400
-    assert [tokenizer.decode(row) for row in tokenizer.encode(DELICATE)] == [
-        unicodedata.normalize("NFC", t) for t in DELICATE
-    ]
+    assert [tokenizer.decode(row) for row in tokenizer.encode(DELICATE)] == in_form("NFC", DELICATE)
 
 
 def test_a_rare_letter_is_kept_beside_tens_of_millions_of_others():
@@ -40,7 +39,7 @@ def test_special_tokens_in_the_text_are_text():
 
 def test_decomposed_text_gets_the_same_ids(tokenizer, real_lines):
     lines = real_lines["vi"] + real_lines["ko"] + real_lines["ml"]
-    assert tokenizer.encode([unicodedata.normalize("NFD", line) for line in lines]) == tokenizer.encode(lines)
+    assert tokenizer.encode(in_form("NFD", lines)) == tokenizer.encode(lines)
 
 
 def test_with_too_many_letters_noise_goes_and_a_small_language_stays():
@@ -61,7 +60,7 @@ def test_the_smallest_size_is_named_and_works():
 
 
 def test_word_by_word_gives_sentencepieces_ids_but_for_ties(tokenizer, real_lines):
-    lines = ["", " a  b ", "\u200b", "x¨y \x01 z", *(line for own in real_lines.values() for line in own[:200])]
+    lines = ["", " a  b ", "\u200b", "x¨y \x01 z", *first_lines(real_lines, 200)]
     whole = SentencePieceProcessor(model_proto=tokenizer.files["sentencepiece.model"])
     for line, ours in zip(lines, tokenizer.encode(lines), strict=True):
         theirs = [token + 1 if token else 3 for token in whole.encode(unicodedata.normalize("NFKC", line))]

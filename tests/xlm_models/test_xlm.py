@@ -8,10 +8,9 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from tests.xlm_models.helpers import as_transformers, random_model, small_config
+from tests.xlm_models.helpers import as_transformers, assert_same_gradients, random_model, small_config
 from xlm_models import cpu_kernels
 from xlm_models.batch import IGNORED, Inputs
-from xlm_models.huggingface.weights import to_hf_weights
 from xlm_models.masking import StoredRows, make_batch, mask_tokens, rarity_weights
 from xlm_models.model import LanguageModel
 from xlm_models.step import as_tensor
@@ -26,17 +25,19 @@ def batch_of(objective):
     rows[np.arange(6), [3, 9, 1, 12, 7, 7]] = IDS.eos
     if objective == "tlm":
         for row, length in zip(rows, [22, 20, 5, 22, 21, 12], strict=True):
-            row[length - 1], row[length:] = IDS.eos, IDS.pad
+            row[length - 1] = IDS.eos
+            row[length:] = IDS.pad
     languages = rng.integers(0, 3, (6, 2 if objective == "tlm" else 1))
-    return make_batch(objective, StoredRows(rows, IDS, [1], languages=languages, swapped=np.arange(6) % 2 == 1)).map(
-        as_tensor
-    )
+    stored = StoredRows(rows, IDS, [1], languages=languages, swapped=np.arange(6) % 2 == 1)
+    return make_batch(objective, stored).map(as_tensor)
 
 
 @pytest.mark.parametrize("objective", ["mlm", "clm", "tlm"])
 def test_logits_loss_and_every_gradient(objective):
-    ours, batch = random_model(replace(small_config("xlm"), objectives=(objective,))), batch_of(objective)
-    theirs, real = as_transformers(ours, IDS), batch.tokens != IDS.pad
+    ours = random_model(replace(small_config("xlm"), objectives=(objective,)))
+    batch = batch_of(objective)
+    theirs = as_transformers(ours, IDS)
+    real = batch.tokens != IDS.pad
     if objective == "clm":  # Their model does not shift the labels.
         labels = F.pad(batch.tokens[:, 1:], (0, 1), value=IGNORED)
     else:
@@ -47,14 +48,13 @@ def test_logits_loss_and_every_gradient(objective):
     assert_close(loss, expected.loss)
     loss.backward()
     expected.loss.backward()
-    gradients = to_hf_weights(ours.config, {name: p.grad for name, p in ours.named_parameters()}, IDS)
-    assert {theirs.get_parameter(name) for name in gradients} == set(theirs.parameters())
-    assert_close(gradients, {name: theirs.get_parameter(name).grad for name in gradients}, atol=2e-6, rtol=1e-4)
+    assert_same_gradients(ours, theirs, IDS)
 
 
 @pytest.mark.parametrize("p", [0.0, 0.1])
 def test_a_later_token_never_changes_an_earlier_prediction(p):
-    model, batch = random_model(small_config("xlm", p)), batch_of("clm")
+    model = random_model(small_config("xlm", p))
+    batch = batch_of("clm")
 
     def logits(inputs):
         torch.manual_seed(0)
@@ -63,11 +63,12 @@ def test_a_later_token_never_changes_an_earlier_prediction(p):
     for place in (1, 10, 21):
         changed = batch.tokens.clone()
         changed[:, place:] = 20
-        before, after = logits(batch), logits(replace(batch, tokens=changed))
+        before = logits(batch)
+        after = logits(replace(batch, tokens=changed))
         assert torch.equal(before[:, :place], after[:, :place])
         assert not torch.equal(before[:, place], after[:, place])
-    one = replace(batch, positions=torch.full((6, 1), 10))
-    assert_close(model.eval().logits(one)[:, 0], model.logits(batch)[:, 10], atol=1e-5, rtol=0)
+    at_one_place = replace(batch, positions=torch.full((6, 1), 10))
+    assert_close(model.eval().logits(at_one_place)[:, 0], model.logits(batch)[:, 10], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -75,28 +76,28 @@ def test_the_quick_attention_with_dropout_hides_what_it_should(causal, monkeypat
     monkeypatch.setattr(cpu_kernels, "_draw_keep", lambda shape, p: (torch.ones(shape, dtype=torch.uint8), 1.0))
     parts = [torch.randn(2, 2, 9, 8, requires_grad=True) for _ in range(3)]
     visible = None if causal else (torch.arange(9) < torch.tensor([[9], [4]]))[:, None, None]
-    results = [
-        cpu_kernels.attention(*parts, visible, 0.1, causal),
-        F.scaled_dot_product_attention(*parts, visible, is_causal=causal),
-    ]
-    assert_close(
-        *([result, *torch.autograd.grad(result.square().sum(), parts)] for result in results), atol=1e-5, rtol=1e-4
-    )
+
+    def with_gradients(output):
+        return [output, *torch.autograd.grad(output.square().sum(), parts)]
+
+    ours = cpu_kernels.attention(*parts, visible, 0.1, causal)
+    expected = F.scaled_dot_product_attention(*parts, visible, is_causal=causal)
+    assert_close(with_gradients(ours), with_gradients(expected), atol=1e-5, rtol=1e-4)
 
 
 def test_a_tlm_row_is_the_papers():
     stored = np.array([[20, 21, 1, 30, 1, 2]] * 2)
-    batch = make_batch(
-        "tlm",
-        StoredRows(stored, IDS, [0], mask_rate=1e-9, languages=np.array([[4, 7]] * 2), swapped=np.array([False, True])),
-    )
+    languages = np.array([[4, 7]] * 2)
+    rows = StoredRows(stored, IDS, [0], mask_rate=1e-9, languages=languages, swapped=np.array([False, True]))
+    batch = make_batch("tlm", rows)
     assert batch.tokens.tolist() == [[1, 20, 21, 1, 1, 30, 1, 2], [1, 30, 1, 1, 20, 21, 1, 2]]
     assert batch.places[:, :7].tolist() == [[0, 1, 2, 3, 0, 1, 2], [0, 1, 2, 0, 1, 2, 3]]
     assert batch.languages[:, :7].tolist() == [[4, 4, 4, 4, 7, 7, 7], [7, 7, 7, 4, 4, 4, 4]]
 
 
 def test_neither_padding_nor_another_pair_changes_a_pair():
-    model, batch = random_model(small_config("xlm")), replace(batch_of("tlm"), positions=None)
+    model = random_model(small_config("xlm"))
+    batch = replace(batch_of("tlm"), positions=None)
     alone = Inputs(batch.tokens[2:3, :7], languages=batch.languages[2:3, :7], places=batch.places[2:3, :7])
     assert_close(model.logits(batch)[2, :7], model.logits(alone)[0], atol=1e-5, rtol=0)
 
@@ -113,9 +114,8 @@ def test_a_target_is_drawn_by_the_inverse_root_of_its_count():
 def test_initialisation_is_the_originals():
     model = LanguageModel.initialised(replace(small_config("xlm"), width=256, ffn_width=1024), 0)
     assert model.encoder.embeddings.tokens.std().item() == pytest.approx(256**-0.5, rel=0.02)
-    for ours, theirs in zip(
-        model.encoder.blocks[0].ffn.down.parameters(), torch.nn.Linear(1024, 256).parameters(), strict=True
-    ):
-        assert (ours.std().item(), ours.max().item()) == pytest.approx(
-            (theirs.std().item(), theirs.max().item()), rel=0.12
-        )
+    layer = model.encoder.blocks[0].ffn.down
+    reference = torch.nn.Linear(1024, 256)
+    for ours, expected in zip(layer.parameters(), reference.parameters(), strict=True):
+        assert ours.std().item() == pytest.approx(expected.std().item(), rel=0.12)
+        assert ours.max().item() == pytest.approx(expected.max().item(), rel=0.12)
