@@ -26,7 +26,7 @@ def steps_kept(run):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_resumed_run_ends_with_the_same_bits(small_job, recipe, monkeypatch):
-    monkeypatch.setattr(tensors, "_FILE_BYTES", 30_000)
+    monkeypatch.setattr(tensors, "FILE_BYTES", 30_000)
     whole, expected = finished(small_job(f"whole-{recipe}", f"recipe={recipe}"))
     job = small_job(f"cut-{recipe}", f"recipe={recipe}")
     next(event for event in launch(job)[1] if getattr(event, "step", 0) == 7)

@@ -10,9 +10,8 @@ from torch import Tensor
 from xlm_models.model import Model
 from xlm_models.sharding import Share
 from xlm_models.tasks import model_class
-from xlm_platform.models.checkpoint import MODEL, Checkpoint
+from xlm_platform.models.checkpoint import FILE_BYTES, MODEL, Checkpoint
 
-_FILE_BYTES = 1 << 29  # A file passes through memory whole, so a large model gets many.
 _WHOLE = Share()
 
 
@@ -28,12 +27,12 @@ def tensor_files(prefix: str, tensors: dict[str, Tensor], shard: int = 0) -> Ite
 
 
 def _names_by_file(tensors: dict[str, Tensor]) -> list[list[str]]:
-    """Group the tensors' names into files of at most _FILE_BYTES. A larger tensor gets a file to itself."""
+    """Group the tensors' names into files of at most FILE_BYTES. A larger tensor gets a file to itself."""
     files: list[list[str]] = []
     file_bytes = 0
     for name in sorted(tensors):
         tensor_bytes = tensors[name].nbytes
-        if not files or file_bytes + tensor_bytes > _FILE_BYTES:
+        if not files or file_bytes + tensor_bytes > FILE_BYTES:
             files.append([])
             file_bytes = 0
         files[-1].append(name)
