@@ -19,11 +19,11 @@ from xlm_models.batch import Inputs
 from xlm_models.errors import UserError
 from xlm_models.huggingface.folder import load_folder, save_folder
 from xlm_models.inference import Pretrained
-from xlm_models.tokenizers import load_tokenizer
 from xlm_models.tokenizers.alphabet import count_characters
 from xlm_models.tokenizers.bpe import parse_codes
 from xlm_models.tokenizers.chunks import LINE_END, Chunks
 from xlm_models.tokenizers.learn_bpe import learn_bpe
+from xlm_models.tokenizers.load import load_tokenizer
 from xlm_models.tokenizers.merges import fastbpe_splitter, python_splitter
 from xlm_models.tokenizers.words import Words
 from xlm_platform.tracking.pyfunc import save_pyfunc

@@ -91,11 +91,3 @@ class Tokenizer(ABC):
         for part in rest:
             tokens += [self.ids.mask, *part]
         return [*tokens, self.ids.eos]
-
-
-def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
-    from xlm_models.tokenizers import bpe, unigram
-
-    if unigram.FILE in files:
-        return unigram.UnigramTokenizer(files[unigram.FILE])
-    return bpe.BpeTokenizer.read(files)

@@ -11,7 +11,8 @@ import xxhash
 
 from xlm_models.config import VocabularyKind
 from xlm_models.masking import PAIR_OPENERS
-from xlm_models.tokenizers import SpecialIds, Tokenizer, load_tokenizer
+from xlm_models.tokenizers import SpecialIds, Tokenizer
+from xlm_models.tokenizers.load import load_tokenizer
 from xlm_platform.storage.cache import Cache, DamagedData, key_of
 
 # The lengths that TLM's rows are padded to: seven to an octave, so that under a tenth of any row is padding.

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from xlm_models.errors import UserError
-from xlm_models.tokenizers import Tokenizer, load_tokenizer
+from xlm_models.tokenizers import Tokenizer
 from xlm_models.tokenizers.adapt import trimmed
 from xlm_models.tokenizers.bpe import Code, parse_codes, require_packages
+from xlm_models.tokenizers.load import load_tokenizer
 from xlm_platform.corpus.encode import TokenShard, encode_shard, sum_up
 from xlm_platform.corpus.files.find import Found
 from xlm_platform.corpus.held_out import Barred, HeldOut, hold_out

@@ -15,7 +15,8 @@ import xxhash
 
 from xlm_models.config import EncoderConfig
 from xlm_models.errors import UserError
-from xlm_models.tokenizers import Tokenizer, load_tokenizer
+from xlm_models.tokenizers import Tokenizer
+from xlm_models.tokenizers.load import load_tokenizer
 from xlm_platform.scores.validation import Scores, is_clearly_worse
 from xlm_platform.storage.location import Damaged, Location
 from xlm_platform.stream.plan import Plan

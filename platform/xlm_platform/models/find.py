@@ -12,8 +12,9 @@ from xlm_models.errors import UserError
 from xlm_models.huggingface.config import read_config
 from xlm_models.huggingface.files import CONFIG, MODULES
 from xlm_models.huggingface.tokenizer import TOKENIZER_FILES, read_tokenizer
-from xlm_models.tokenizers import Tokenizer, bpe, load_tokenizer, unigram
+from xlm_models.tokenizers import Tokenizer, bpe, unigram
 from xlm_models.tokenizers.learn_bpe import needs_all_scripts
+from xlm_models.tokenizers.load import load_tokenizer
 from xlm_platform.models.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.output.console import console, note
 from xlm_platform.settings.paths import is_hub_name
