@@ -19,6 +19,11 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
 SCRIPTS = ("en", "ru", "el", "ar", "fa", "he", "hi", "ml", "th", "ko", "ja", "zh_Hans", "vi", "ka")
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the slow tests on Ray, so that the processes which share the suite end together."""
+    items.sort(key=lambda item: "on_ray" not in item.path.parts)
+
+
 @pytest.fixture(scope="session")
 def django_corpus(tmp_path_factory):
     """Real text in about 100 languages."""

@@ -1,7 +1,7 @@
 """Text to token ids and back, with a unigram or a BPE vocabulary."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
