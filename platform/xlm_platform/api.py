@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from xlm_platform.evaluate.command import Evaluation
     from xlm_platform.finetune.command import Finetuned
     from xlm_platform.search.command import Searched
-    from xlm_platform.tasks.summary import TaskPlan
+    from xlm_platform.tasks.summary import TaskSummary
     from xlm_platform.train.adapt import Adapted
     from xlm_platform.train.command import Trained
     from xlm_platform.train.planning.estimate import Estimate
@@ -76,16 +76,16 @@ def prepare(job: JobLike, overrides: Sequence[str] = ()) -> Prepared:
         return summarise(setup.cache, corpus, setup.passed_over)
 
 
-def plan(job: JobLike | FinetuneJob, overrides: Sequence[str] = ()) -> Estimate | TaskPlan:
+def plan(job: JobLike | FinetuneJob, overrides: Sequence[str] = ()) -> Estimate | TaskSummary:
     """Tell what a job would train on and cost, as a new run. This prepares the data if needed.
 
     For a fine-tuning job, tell what is read of its task.
     """
     if kind_of(job) is FinetuneJob:
         task = _checked(FinetuneJob, job, overrides).task
-        from xlm_platform.tasks.summary import plan_task
+        from xlm_platform.tasks.summary import summarise_task
 
-        return plan_task(task)
+        return summarise_task(task)
     checked = _checked(Job, job, overrides)
     from xlm_platform.train.planning.estimate import estimate
     from xlm_platform.train.planning.inputs import new_run

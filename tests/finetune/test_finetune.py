@@ -32,7 +32,7 @@ from xlm_platform.settings.load import load
 from xlm_platform.storage.layout import FINETUNING
 from xlm_platform.storage.location import Location
 from xlm_platform.tasks.dataset import load_dataset
-from xlm_platform.tasks.formats import Example
+from xlm_platform.tasks.examples import Example
 from xlm_platform.tasks.metrics import measure
 from xlm_platform.train.events import Progress, Validated
 

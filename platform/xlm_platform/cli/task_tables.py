@@ -9,12 +9,12 @@ from xlm_platform.cli.tables import out, table
 from xlm_platform.output.quoting import escaped
 
 if TYPE_CHECKING:
-    from xlm_platform.tasks.summary import TaskPlan
+    from xlm_platform.tasks.summary import TaskSummary
 
 _MOST_LABELS = 100
 
 
-def show_task_plan(plan: TaskPlan) -> None:
+def show_task_plan(plan: TaskSummary) -> None:
     from xlm_platform.tasks.summary import example_line
 
     _show_files(plan)
@@ -38,7 +38,7 @@ def show_task_plan(plan: TaskPlan) -> None:
         out.print(f"\nTo settle before `xlm finetune` starts: {escaped(objection)}")
 
 
-def _show_files(plan: TaskPlan) -> None:
+def _show_files(plan: TaskSummary) -> None:
     folder = posixpath.commonprefix([file.path for file in plan.files]).rpartition("/")[0]
     rows = (
         [
@@ -54,7 +54,7 @@ def _show_files(plan: TaskPlan) -> None:
     table(["file", "split", "language", "rows", ""], rows, text_columns=3)
 
 
-def _show_labels(plan: TaskPlan) -> None:
+def _show_labels(plan: TaskSummary) -> None:
     rows = [[escaped(label), f"{count:,}"] for label, count in plan.labels.items()]
     table(["label", "training words" if plan.kind == "tagging" else "training rows"], rows[:_MOST_LABELS])
     if len(rows) > _MOST_LABELS:

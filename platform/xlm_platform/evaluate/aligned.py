@@ -31,9 +31,12 @@ def load_aligned(data: str | Data, languages: Sequence[str] | None = None, most:
         data = Data.model_validate({"text": data, "parallel": data})
     files = _files_by_language([corpus for source in data.parallel for corpus in _corpora(source, data)])
     aligned: Aligned = {}
+    remarks: set[str] = set()
     for code in chosen(languages, sorted(files)) if languages else sorted(files):
-        if pairs := _read(files[code], most):
+        if pairs := _read(files[code], most, remarks):
             aligned[code] = pairs
+    for remark in sorted(remarks):
+        note(remark)
     missing = absent(languages, aligned)
     if missing or not aligned:
         paths = some_of([shown(source.path) for source in data.parallel])
@@ -44,11 +47,11 @@ def load_aligned(data: str | Data, languages: Sequence[str] | None = None, most:
     return aligned
 
 
-def _read(files: Sequence[RawFile], most: int | None) -> list[tuple[str, str]]:
+def _read(files: Sequence[RawFile], most: int | None, remarks: set[str]) -> list[tuple[str, str]]:
     """Read one language's files. A file that repeats another counts once."""
     contents: list[list[tuple[str, str]]] = []
     for file in files:
-        pairs = _pairs(file, most)
+        pairs = _pairs(file, most, remarks)
         if pairs not in contents:
             contents.append(pairs)
     joined = [pair for pairs in contents for pair in pairs][:most]
@@ -57,7 +60,7 @@ def _read(files: Sequence[RawFile], most: int | None) -> list[tuple[str, str]]:
     return joined
 
 
-def _pairs(file: RawFile, most: int | None) -> list[tuple[str, str]]:
+def _pairs(file: RawFile, most: int | None, remarks: set[str]) -> list[tuple[str, str]]:
     is_english_first = _is_english(min(file.languages))
     pairs: list[tuple[str, str]] = []
     for block in READERS[file.format](file):
@@ -65,8 +68,7 @@ def _pairs(file: RawFile, most: int | None) -> list[tuple[str, str]]:
         sides = (second, first) if is_english_first else (first, second)
         pairs += [pair for pair in zip(*sides, strict=True) if all(pair)]
         del pairs[min(most or len(pairs), MAX_SENTENCES + 1) :]
-        for remark, count in block.remarks.items():
-            note(f"{file.location}: {count:,} {remark}.")
+        remarks |= {f"{file.location}: {count:,} {remark}." for remark, count in block.remarks.items()}
     return pairs
 
 
@@ -93,7 +95,7 @@ def _files_by_language(corpora: Sequence[Corpus]) -> dict[str, list[RawFile]]:
     if without_english:
         note(f"Not used, since neither side is English: {some_of(sorted(without_english))}.")
     if other_splits:
-        note(f"Not used, since another split is the test: {some_of(other_splits, 3)}. Point at one to use it.")
+        note(f"Not used, since another split is the test: {some_of(sorted(set(other_splits)), 3)}. Point at one to use it.")
     return files
 
 

@@ -10,7 +10,7 @@ from xlm_models.config import EncoderConfig, Task
 from xlm_models.task_inputs import task_windows
 from xlm_models.tokenizers import Tokenizer
 from xlm_platform.languages.codes import embedded_as
-from xlm_platform.tasks.formats import Example
+from xlm_platform.tasks.examples import Example
 
 TASK = "task"  # The objective of a fine-tuning's batches.
 

@@ -27,7 +27,9 @@ from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.resume_rules import refuse_changes
 from xlm_platform.storage.layout import FINETUNING
 from xlm_platform.storage.lease import Lease
-from xlm_platform.tasks.dataset import Dataset, load_dataset
+from xlm_platform.tasks.dataset import Dataset
+from xlm_platform.tasks.summary import read_and_tell
+from xlm_platform.finetune.as_begun import as_it_began
 from xlm_platform.tracking.tracker import Tracker, job_parameters
 from xlm_platform.train.events import Notice, Progress, Validated
 
@@ -44,7 +46,8 @@ class Finetuned(Table):
 def finetune(job: FinetuneJob) -> Finetuned:
     """Run the job's trials that have no outcome yet, and return the table of all of them."""
     folder = job.folder
-    dataset = load_dataset(job.task)
+    dataset = as_it_began(job, read_and_tell(job.task))
+    dataset.check()
     trials = trials_of(job, dataset)
     with at_work(job, FINETUNING) as (runtime, lease), holding(trial.weights for trial in trials):
         settings = settings_it_began_with(job, dataset) | {"model.from": trials[0].identity}
@@ -52,7 +55,7 @@ def finetune(job: FinetuneJob) -> Finetuned:
         pending = partial(pending_trials, folder, trials, dataset.task)
         has_work = bool(pending())
         with tracker_beside_ray(job, earlier_id, runtime, has_work) as tracker:
-            (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id))
+            (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id, dataset.task, dataset.metric))
             tracker.parameters(job_parameters(job))
             if has_work:
                 with closing(_launch(job, dataset, pending, runtime, lease)) as events:

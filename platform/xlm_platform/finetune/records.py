@@ -23,6 +23,8 @@ _EXAMPLES_DIGEST = "the examples' digest"  # A key in the stored settings, so it
 class FinetuneRecord:
     settings: dict[str, Any]
     mlflow_run_id: str
+    task: Task | None = None  # The first releases stored neither this nor the metric.
+    metric: str | None = None
 
 
 def fixed_settings(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:

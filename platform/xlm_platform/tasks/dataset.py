@@ -32,6 +32,7 @@ class Dataset:
     train: Split
     dev: Split
     test: Split
+    kind_of_files: TaskKind = "classification"  # What their layout says, before the labels are looked at.
     findings: Findings = field(default_factory=Findings, compare=False)
 
     @functools.cached_property
@@ -72,9 +73,15 @@ def dataset_of(splits: Splits, settings: TaskData) -> Dataset:
         raise UserError(f"task.metric is {metric}, and this task has {', '.join(metrics_for(task))}.")
     train, dev = _with_dev(train, dev, findings)
     train, dev = _settle_overlap(train, dev, test, settings, findings)
-    train = _capped(train, settings.max_train)
     return Dataset(
-        task, metric, source, train, _capped(dev, settings.max_test), _capped(test, settings.max_test), findings
+        task=task,
+        metric=metric,
+        source=source,
+        train=_capped(train, settings.max_train),
+        dev=_capped(dev, settings.max_test),
+        test=_capped(test, settings.max_test),
+        kind_of_files=first.kind,
+        findings=findings,
     )
 
 

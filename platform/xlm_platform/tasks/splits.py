@@ -207,7 +207,7 @@ def _name_the_unnamed(parts: dict[str, dict[str, list[Part]]], settings: TaskDat
         if nameless:
             by_language[source] = nameless
     if not settings.source:
-        names = some_of([part.found.location.base_name for part in unnamed], 5)
+        names = some_of(list(dict.fromkeys(part.found.location.base_name for part in unnamed)), 5)
         notes.append(
             f"Nothing tells the language of {names}, so it is task.source: {source} unless you set it."
         )

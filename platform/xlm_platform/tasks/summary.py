@@ -14,7 +14,7 @@ from xlm_platform.tasks.find import SPLITS, SplitFile
 from xlm_platform.tasks.formats import read_task_file
 from xlm_platform.tasks.splits import Splits, columns_for, read_splits
 
-_MOST_COUNTED_BYTES = 1 << 24  # Of the files that the job does not use.
+_MOST_COUNTED_BYTES = 1 << 25  # Of the files that the job does not use.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ShownExample:
 
 
 @dataclass(frozen=True)
-class TaskPlan:
+class TaskSummary:
     kind: str
     metric: str
     source: str
@@ -48,7 +48,7 @@ class TaskPlan:
     objections: list[str]  # `xlm finetune` refuses the job until these are settled.
 
 
-def plan_task(settings: TaskData) -> TaskPlan:
+def summarise_task(settings: TaskData) -> TaskSummary:
     """Read a task and describe it, with the files that the job leaves unused."""
     splits = read_splits(settings)
     dataset = dataset_of(splits, settings)
@@ -74,13 +74,13 @@ def example_line(example: ShownExample, kind: str) -> str:
     return f"{' | '.join(map(shown, example.texts))} -> {shown(example.labels[0])}"
 
 
-def _plan(splits: Splits, dataset: Dataset, files: list[FileRows]) -> TaskPlan:
+def _plan(splits: Splits, dataset: Dataset, files: list[FileRows]) -> TaskSummary:
     by_split = dict(zip(SPLITS, (dataset.train, dataset.dev, dataset.test), strict=True))
     counts = labels_in(dataset.train)
     if dataset.task.kind == "regression":
         counts = Counter(dict.fromkeys(dataset.task.labels, counts.total()))
     codes = sorted({code for split in by_split.values() for code in split})
-    return TaskPlan(
+    return TaskSummary(
         kind=dataset.task.kind,
         metric=dataset.metric,
         source=dataset.source,
@@ -147,7 +147,7 @@ def _count(found: SplitFile, splits: Splits, settings: TaskData) -> int | None:
     return len(content.examples)
 
 
-def _brief(plan: TaskPlan) -> Iterator[str]:
+def _brief(plan: TaskSummary) -> Iterator[str]:
     used = len({file.path for file in plan.files if file.used})
     yield f"Read {used:,} files: {plan.kind}, scored by {plan.metric}. `xlm plan` on a fine-tuning job lists them."
     for split in SPLITS:
