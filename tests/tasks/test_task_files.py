@@ -72,8 +72,14 @@ def loaded(folder, files, **settings):
     return load_dataset(TaskData(data=str(write_files(folder, files)), **settings))
 
 
+def sizes_in(folder, files, **settings):
+    """The rows of each split, of files that may repeat each other's texts."""
+    return sizes(loaded(folder, files, overlap="keep", **settings))
+
+
 def sizes(dataset):
-    return [{code: len(own) for code, own in split.items()} for split in (dataset.train, dataset.dev, dataset.test)]
+    splits = (dataset.train, dataset.dev, dataset.test)
+    return [{code: len(examples) for code, examples in split.items()} for split in splits]
 
 
 def test_xnli_as_published(tmp_path):
@@ -86,13 +92,13 @@ def test_xnli_as_published(tmp_path):
         f"multinli/multinli.train.{code}.tsv": ["premise\thypo\tlabel", *rows(n)]
         for code, n in [("en", 20), ("sw", 10)]
     }
-    assert sizes(loaded(tmp_path, files)) == [{"en": 20}, {"en": 3}, {"en": 3, "sw": 3}]
-    assert sizes(loaded(tmp_path, {}, protocol="translate-train-all", max_train=15))[:2] == [
+    assert sizes_in(tmp_path, files) == [{"en": 20}, {"en": 3}, {"en": 3, "sw": 3}]
+    assert sizes_in(tmp_path, {}, protocol="translate-train-all", max_train=15)[:2] == [
         {"en": 15, "sw": 10},
         {"en": 3, "sw": 2},
     ]
-    assert sizes(loaded(tmp_path, {}, languages=["swh"])) == [{"en": 20}, {"en": 3}, {"en": 3, "sw": 3}]
-    assert sizes(loaded(tmp_path, {"mt/xnli.test.en.tsv": table}))[2] == {
+    assert sizes_in(tmp_path, {}, languages=["swh"]) == [{"en": 20}, {"en": 3}, {"en": 3, "sw": 3}]
+    assert sizes_in(tmp_path, {"mt/xnli.test.en.tsv": table})[2] == {
         "en": 3,
         "sw": 3,
     }  # Translations into English.
@@ -106,7 +112,7 @@ def test_glues_folders_hold_their_originals_too(tmp_path):
         "msr_paraphrase_train.txt": rows(9),
     }
     files |= {"original/raw/in_domain_train.tsv": rows(20), "original/sts-dev.tsv": ["a\tb\tc\td\te"]}
-    assert sizes(loaded(tmp_path / "rte", files)) == [{"en": 18}, {"en": 2}, {"en": 4}]
+    assert sizes_in(tmp_path / "rte", files) == [{"en": 18}, {"en": 2}, {"en": 4}]
 
 
 def test_folders_beside_english_are_languages_and_a_choice_is_exact(tmp_path):
@@ -115,11 +121,11 @@ def test_folders_beside_english_are_languages_and_a_choice_is_exact(tmp_path):
         for code in ("en", "simple", "zh-min-nan", "zho_Hans", "zho_Hant")
         for split in ("train", "test")
     }
-    assert sizes(loaded(tmp_path, files))[::2] == [
+    assert sizes_in(tmp_path, files)[::2] == [
         {"en": 9},
         dict.fromkeys(["en", "simple", "zh-min-nan", "zho_Hans", "zho_Hant"], 10),
     ]
-    assert list(loaded(tmp_path, {}, languages=["zho_Hans"]).test) == ["en", "zho_Hans"]
+    assert list(loaded(tmp_path, {}, languages=["zho_Hans"], overlap="keep").test) == ["en", "zho_Hans"]
 
 
 def test_each_treebank_has_a_row_of_its_own(tmp_path):
@@ -127,13 +133,13 @@ def test_each_treebank_has_a_row_of_its_own(tmp_path):
         f"{name}.conllu": [*CONLLU, ""] * n
         for name, n in [("en_gum-ud-train", 5), ("en_gum-ud-test", 1), ("en_ewt-ud-test", 2), ("de_pud-ud-test", 3)]
     }
-    assert sizes(loaded(tmp_path, files))[2] == {"de": 3, "en": 1, "en ewt": 2}
+    assert sizes_in(tmp_path, files)[2] == {"de": 3, "en": 1, "en ewt": 2}
 
 
 def test_xtremes_test_files_have_no_labels(tmp_path):
     tagged = ["học sinh\tNOUN", "đi\tVERB", ".\tPUNCT", ""] * 3
     for name, labelled, bare in [("pairs", rows(3), ["a\tb"]), ("tags", tagged, ["học sinh", "", "đi"])]:
-        assert sizes(loaded(tmp_path / name, {"train-en.tsv": labelled, "dev-vi.tsv": labelled, "test-vi.tsv": bare}))[
+        assert sizes_in(tmp_path / name, {"train-en.tsv": labelled, "dev-vi.tsv": labelled, "test-vi.tsv": bare})[
             2
         ] == {"vi": 3}
 
@@ -156,9 +162,9 @@ def test_with_no_labelled_test_the_choice_is_not_made_on_what_is_reported(tmp_pa
         (
             {"train.tsv": rows(9), "test-sw.tsv": rows(4, "01")},
             {},
-            "in sw have the label '0', and the training examples only x, y",
+            "in sw have the label '0', '1', and the training examples only x, y",
         ),
-        ({"train.tsv": [*rows(3), "a\tx"], "test.tsv": rows(4)}, {}, "line 4, has 2 columns"),
+        ({"train.tsv": [*rows(3), "a\tx"], "test.tsv": rows(4)}, {}, "line 4, has 2 tab-separated columns, not 3"),
         ({"train.tsv": rows(9), "test.conllu": CONLLU}, {}, "not of the same task"),
         (
             {"train-de.tsv": rows(9), "train-fr.tsv": rows(9)},
@@ -173,20 +179,14 @@ def test_with_no_labelled_test_the_choice_is_not_made_on_what_is_reported(tmp_pa
         ),
         ({"train.tsv": rows(9), "test.tsv": rows(4)}, {"metric": "pearson"}, "this task has accuracy, f1, matthews"),
         (
-            {"train.tsv": rows(30, [f"{n / 7:.1f}" for n in range(30)]), "test.tsv": rows(1, ["0.0"])},
-            {},
-            "task.kind=regression",
-        ),
-        (
             {"train.tsv": rows(9, mark="long " * 9), "test.tsv": rows(4, mark="long " * 9)},
             {},
             "4 of the 4 test examples in en",
         ),
         ({"train.csv": ["text,label", '"open,x', "b,y"]}, {}, "line 2, has a quote"),
         ({"train.txt": "a O\rb O\rc O\n"}, {}, "CR alone"),
-        ({"train.tsv": ["tweet\tlabel", "a\tx", "b\ty"]}, {}, "no known layout"),
-        ({"train.tsv": ["label\ttweet", "x\ta", "y\tb"]}, {}, "no known layout"),
-        ({"train.tsv": ["tweet\tmood", *["a\tx", "b\ty"] * 10]}, {}, "no known layout"),
+        ({"train.tsv": ["tweet\tmood\ttopic", *["a\tx\tp", "b\ty\tq"] * 10]}, {}, "It has tweet, mood, topic"),
+        ({"train.tsv": ["a\tb\tc\td\te"]}, {}, "no known layout"),
         ({"data.tsv": rows(9)}, {}, "found no files"),
     ],
 )

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.files.find import tell_odd_names, tell_passed_over
+from xlm_platform.corpus.files.find import refuse_twins, tell_odd_names, tell_passed_over
 from xlm_platform.corpus.files.sources import find_text, in_languages, named_codes
 from xlm_platform.corpus.ingest.one_file import rows_of
 from xlm_platform.corpus.read.readers import READERS
@@ -58,6 +58,7 @@ def sample_lines(
         is_wanted = np.isin(distinct, wanted_hashes)
         lines.wanted |= zip(distinct[is_wanted].tolist(), text.take(rows[is_wanted]).to_pylist(), strict=True)
     found = sorted(code for code, lines in by_language.items() if lines.lowest)
+    refuse_twins(found, data)
     codes = chosen(languages, found) if languages else found
     missing = absent(languages, found)
     if missing or not codes:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+from xlm_platform.finetune.as_begun import as_it_began
 from xlm_platform.finetune.records import (
     FinetuneRecord,
     outcomes_in,
@@ -29,7 +30,6 @@ from xlm_platform.storage.layout import FINETUNING
 from xlm_platform.storage.lease import Lease
 from xlm_platform.tasks.dataset import Dataset
 from xlm_platform.tasks.summary import read_and_tell
-from xlm_platform.finetune.as_begun import as_it_began
 from xlm_platform.tracking.tracker import Tracker, job_parameters
 from xlm_platform.train.events import Notice, Progress, Validated
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -42,10 +43,10 @@ def names_a_language(name: str) -> bool:
 
 
 def twins(codes: Iterable[str]) -> list[list[str]]:
-    """Group the codes that differ only in letter case and punctuation."""
+    """Group the codes that differ only in letter case, composition and punctuation."""
     by_letters = defaultdict(list)
     for code in sorted(codes):
-        by_letters[re.sub(r"[\W_]", "", code).casefold()].append(code)
+        by_letters[re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", code)).casefold()].append(code)
     return [group for group in by_letters.values() if len(group) > 1]
 
 

@@ -4,6 +4,7 @@ With commas, semicolons or bars, quotes are CSV's. Files with tabs are published
 in the second kind a quote is just text. So there a line that has the table's width is one row, whatever it holds.
 """
 
+import copy
 import csv
 import itertools
 import re
@@ -12,11 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xlm_models.errors import UserError
-from xlm_platform.storage.lines import MAX_LINE_BYTES, read_blocks, suffix_of
+from xlm_platform.storage.lines import MAX_LINE_BYTES, Lines, read_blocks, suffix_of
 from xlm_platform.storage.location import Location
 from xlm_platform.tables.table import Row, Table
 
-TITLE_LINES = "lines above the header, skipped"
+TITLE_LINES = "lines above the table, skipped"
 JOINED_ROWS = "rows whose quotes span several lines"
 _SEPARATOR_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _SAMPLE_LINES = 200
@@ -41,56 +42,56 @@ def open_delimited(location: Location, is_column_name: Callable[[str], bool]) ->
     if not sample:
         return Table(location, [], lambda _: iter(()), has_header=False)
     separator = _separator([text for _, text, _ in sample], suffix_of(location.base_name))
-    sample = [line for line in sample if any(_cells_alone(line[1], separator))] or sample
+    sample = [line for line in sample if line[1].strip(f'{separator}" ')] or sample
     top = [_cells_alone(text, separator) for _, text, _ in sample[:_MOST_TITLE_LINES]]
     header_index = _header_index(top, is_column_name)
     remarks = Counter[str]()
     if header_index is None:
-        body = sample
-        header_line = 0
+        titles = _title_count([text for _, text, _ in sample], separator)
+        body = sample[titles:]
+        lines_above = body[0][0] - 1
         columns = [str(number + 1) for number in range(_width([text for _, text, _ in body], separator))]
     else:
+        titles = header_index
         body = sample[header_index + 1 :]
-        header_line = sample[header_index][0]
+        lines_above = sample[header_index][0]
         columns = _without_blank_end(top[header_index])
-        remarks[TITLE_LINES] = header_index
+    remarks[TITLE_LINES] = titles
     quoted = _quoted_columns([text for _, text, _ in body]) if separator == "\t" else frozenset()
     dialect = _Dialect(separator, len(columns), quoted)
 
     def rows(_: object) -> Iterator[Row]:
-        lines = itertools.islice(_lines(location), header_line, None)
-        for number, cells, offset in _rows(location, lines, dialect, remarks):
-            yield number, dict(zip(columns, cells, strict=False)), offset
+        remarks[JOINED_ROWS] = 0
+        lines = itertools.islice(_lines(location), lines_above, None)
+        return _Rows(location, lines, dialect, remarks).records(columns)
 
     return Table(location, columns, rows, has_header=header_index is not None, remarks=remarks)
 
 
 def _lines(location: Location) -> Iterator[Line]:
-    for block in read_blocks(location):
-        texts = b"\n".join(block.lines).decode().replace("\r", " ").split("\n")
-        yield from zip(itertools.count(block.first), texts, itertools.repeat(block.offset))
+    return itertools.chain.from_iterable(map(_decoded, read_blocks(location)))
+
+
+def _decoded(block: Lines) -> Iterator[Line]:
+    texts = b"\n".join(block.lines).decode().replace("\r", " ").split("\n")
+    return zip(itertools.count(block.first), texts, itertools.repeat(block.offset))
 
 
 def _separator(sample: Sequence[str], suffix: str) -> str:
     """Choose the separator that cuts the most rows into one width. Tabs go first, since text seldom holds any."""
-    usual = "," if suffix == "csv" else "\t"
-    shares = {separator: _share_of_one_width(sample, separator) for separator in (usual, *_SEPARATOR_NAMES)}
-    if shares["\t"] >= 0.5:
+    with_tabs = [line.split("\t") for line in sample]
+    if _share_of_one_width(with_tabs) >= 0.5:
         return "\t"
+    usual = "," if suffix == "csv" else "\t"
+    shares = {separator: _share_of_one_width(_csv_rows(sample, separator)) for separator in (usual, *_SEPARATOR_NAMES)}
     best = max(shares, key=shares.__getitem__)
     return best if shares[best] >= 0.5 else usual
 
 
-def _share_of_one_width(sample: Sequence[str], separator: str) -> float:
+def _share_of_one_width(rows: Sequence[Sequence[str]]) -> float:
     """Return the share of the rows that have the commonest width above one."""
-    readings = [_csv_rows(sample, separator)]
-    if separator == "\t":
-        readings.append([line.split("\t") for line in sample])
-    shares = [0.0]
-    for rows in readings:
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        shares += [count / len(rows) for count in widths.values()]
-    return max(shares)
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    return max(widths.values()) / len(rows) if widths else 0.0
 
 
 def _csv_rows(lines: Iterable[str], separator: str) -> list[list[str]]:
@@ -123,6 +124,14 @@ def _header_index(top: Sequence[Sequence[str]], is_column_name: Callable[[str], 
     return None
 
 
+def _title_count(sample: Sequence[str], separator: str) -> int:
+    """Count the lines above a table with no known header: those without the separator, and Excel's `sep=;`."""
+    for index, line in enumerate(sample[:_MOST_TITLE_LINES]):
+        if separator in line and line != f"sep={separator}":
+            return index
+    return 0
+
+
 def _width(sample: Sequence[str], separator: str) -> int:
     """Return the commonest width of a table with no header, without columns at the end that are always blank."""
     rows = [line.split("\t") for line in sample] if separator == "\t" else _csv_rows(sample, separator)
@@ -147,85 +156,72 @@ def _quoted_columns(sample: Sequence[str]) -> frozenset[int]:
     return quoted if is_enough_to_tell else frozenset()
 
 
-class _Lookahead:
-    """Lines, of which the next one with any text can be seen before it is taken."""
+class _Rows:
+    """Cuts lines into the rows that have anything in them, and refuses one of another width than the table's."""
 
-    def __init__(self, lines: Iterator[Line]) -> None:
-        self._lines = lines
-        self._waiting: list[Line] = []
+    def __init__(self, location: Location, lines: Iterator[Line], dialect: _Dialect, remarks: Counter[str]) -> None:
+        self._location = location
+        [self._lines] = itertools.tee(lines, 1)  # A copy of this can look ahead.
+        self._dialect = dialect
+        self._remarks = remarks
+        self._taken: list[str] = []  # The line that the CSV parser is to begin with.
+        self._parser = csv.reader(self._feed(), delimiter=dialect.separator, strict=True, skipinitialspace=True)
 
-    def __iter__(self) -> "_Lookahead":
-        return self
-
-    def __next__(self) -> Line:
-        return self._waiting.pop() if self._waiting else next(self._lines)
-
-    def peek(self) -> str | None:
-        """Return the next line with any text. Of the blank lines before it one is kept, to end a paragraph."""
-        blank: list[Line] = []
-        for line in self:
-            if line[1].strip():
-                self._waiting += [line, *blank]
-                return line[1]
-            blank = [line]
-        return None
-
-
-def _rows(
-    location: Location, lines: Iterator[Line], dialect: _Dialect, remarks: Counter[str]
-) -> Iterator[tuple[int, list[str], int]]:
-    """Yield the rows that have anything in them. Refuse one of another width than the table's."""
-    remaining = _Lookahead(lines)
-    for number, line, offset in remaining:
-        cells = line.split(dialect.separator)
-        if '"' in line:
-            try:
-                cells = _cells_with_quotes(line, remaining, dialect, remarks)
-            except csv.Error as error:
+    def records(self, columns: Sequence[str]) -> Iterator[Row]:
+        separator = self._dialect.separator
+        width = self._dialect.width
+        for number, line, offset in self._lines:
+            cells = self._cells_with_quotes(line, number) if '"' in line else line.split(separator)
+            if not (cells[0].strip() or any(map(str.strip, cells))):
+                continue
+            if len(cells) != width and not self._fits(cells):
                 raise UserError(
-                    f"{location}, line {number:,}, has a quote that is out of place or never closed ({error})."
+                    f"{self._location}, line {number:,}, has {len(cells)} {_SEPARATOR_NAMES[separator]}-separated "
+                    f"columns, not {width}. Mend it, or put quotes around a cell that holds the separator."
+                )
+            yield number, dict(zip(columns, cells)), offset  # noqa: B905 (the keyword costs a tenth of the time)
+
+    def _feed(self) -> Iterator[str]:
+        """Give the parser the line that was taken, and the following ones for as long as a quote stays open."""
+        while True:
+            if self._taken:
+                yield self._taken.pop()
+            elif following := next(self._lines, None):
+                yield f"{following[1]}\n"
+            else:
+                return
+
+    def _cells_with_quotes(self, line: str, number: int) -> list[str]:
+        if self._dialect.separator == "\t":
+            cells = line.split("\t")
+            if self._fits(cells) and not self._goes_on(cells):
+                return [_unquoted(cell, index in self._dialect.quoted_columns) for index, cell in enumerate(cells)]
+        self._taken.append(f"{line}\n")
+        lines_before = self._parser.line_num
+        try:
+            cells = next(self._parser)
+        except csv.Error as error:
+            cells = line.split(self._dialect.separator)
+            is_closed_early = self._parser.line_num == lines_before + 1 and not any(map(_OPEN_QUOTE.fullmatch, cells))
+            if not (is_closed_early and self._fits(cells)):  # That would be text, as in: "We won" said the coach
+                raise UserError(
+                    f"{self._location}, line {number:,}, has a quote that is out of place or never closed ({error})."
                 ) from None
-        if not any(map(str.strip, cells)):
-            continue
-        if len(cells) != dialect.width and not _fits(cells, dialect.width):
-            raise UserError(
-                f"{location}, line {number:,}, has {len(cells)} {_SEPARATOR_NAMES[dialect.separator]}-separated "
-                f"columns, not {dialect.width}. Mend it, or put quotes around a cell that holds the separator."
-            )
-        yield number, cells, offset
+        if self._parser.line_num > lines_before + 1:
+            self._remarks[JOINED_ROWS] += 1
+        return cells
 
+    def _fits(self, cells: Sequence[str]) -> bool:
+        width = self._dialect.width
+        return len(cells) == width or (len(cells) > width and not any(map(str.strip, cells[width:])))
 
-def _fits(cells: Sequence[str], width: int) -> bool:
-    return len(cells) >= width and not any(map(str.strip, cells[width:]))
-
-
-def _cells_with_quotes(line: str, remaining: _Lookahead, dialect: _Dialect, remarks: Counter[str]) -> list[str]:
-    """Cut a line that holds a quote into cells. If the quote goes on, take further lines from `remaining`."""
-    plain = line.split(dialect.separator)
-    fits = _fits(plain, dialect.width)
-    if dialect.separator == "\t" and fits and not _goes_on(plain, remaining, dialect.width):
-        return [_unquoted(cell, index in dialect.quoted_columns) for index, cell in enumerate(plain)]
-    lines = itertools.chain([line], (text for _, text, _ in remaining))
-    reader = csv.reader(
-        (f"{text}\n" for text in lines), delimiter=dialect.separator, strict=True, skipinitialspace=True
-    )
-    try:
-        cells = next(reader)
-    except csv.Error:
-        is_closed_early = reader.line_num == 1 and not any(map(_OPEN_QUOTE.fullmatch, plain))
-        if fits and is_closed_early:  # As in: "We won" said the coach
-            return plain
-        raise
-    remarks[JOINED_ROWS] += reader.line_num > 1
-    return cells
-
-
-def _goes_on(cells: Sequence[str], remaining: _Lookahead, width: int) -> bool:
-    """Tell whether the last cell opens a quote, and the next line is no row by itself."""
-    if not _OPEN_QUOTE.fullmatch(cells[-1]):
-        return False
-    following = remaining.peek()
-    return following is not None and (width == 1 or not _fits(following.split("\t"), width))
+    def _goes_on(self, cells: Sequence[str]) -> bool:
+        """Tell whether the last cell opens a quote, and the next line with any text is no row by itself."""
+        if not _OPEN_QUOTE.fullmatch(cells[-1]):
+            return False
+        ahead = itertools.islice(copy.copy(self._lines), _SAMPLE_LINES)
+        following = next((text for _, text, _ in ahead if text.strip()), None)
+        return following is not None and (self._dialect.width == 1 or not self._fits(following.split("\t")))
 
 
 def _unquoted(cell: str, is_quoted_column: bool) -> str:

@@ -10,12 +10,12 @@ from xlm_platform.storage.location import Location
 from xlm_platform.tables.table import Row, Table
 
 MAX_ARRAY_BYTES = 1 << 28  # An array is parsed whole.
-_decode = json.JSONDecoder(strict=False).decode  # Crawled text has control characters that nobody escaped.
+_DECODER = json.JSONDecoder(strict=False)  # Crawled text has control characters that nobody escaped.
 
 
 def open_json(location: Location) -> Table:
     """Open a JSON file. Its columns are the keys of its first record."""
-    if suffix_of(location.base_name) == "json" and not _has_a_record_a_line(location):
+    if _is_one_value(location):
         records = _whole_array(location)
         rows = [(number, record, 0) for number, record in enumerate(records, 1)]
         return Table(location, list(records[0]) if records else [], lambda _: iter(rows), "record")
@@ -26,12 +26,13 @@ def open_json(location: Location) -> Table:
 def json_lines(location: Location) -> Iterator[Row]:
     """Yield the record on each line that is not blank."""
     for number, line, offset in numbered_lines(location):
-        if not line.strip():
+        text = line.strip().decode()
+        if not text:
             continue
         try:
-            record = _decode(line.decode())
-            if not isinstance(record, dict):
-                raise ValueError("it is no object")
+            record, end = _DECODER.raw_decode(text)
+            if end < len(text) or not isinstance(record, dict):
+                raise ValueError("it is not one object")
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise UserError(
@@ -40,14 +41,20 @@ def json_lines(location: Location) -> Iterator[Row]:
         yield number, record, offset
 
 
-def _has_a_record_a_line(location: Location) -> bool:
-    lines = (line for _, line, _ in numbered_lines(location) if line.strip())
-    try:
-        first = _decode(next(lines, b"{}").decode())
-    except (ValueError, RecursionError):
+def _is_one_value(location: Location) -> bool:
+    """Tell whether the whole file is one array or object, and not a record on each line."""
+    lines = (line.strip() for _, line, _ in numbered_lines(location) if line.strip())
+    first_line = next(lines, b"{}")
+    if first_line == b"[" or first_line.startswith(b"[{"):
+        return True
+    if suffix_of(location.base_name) != "json":
         return False
+    try:
+        first = _DECODER.decode(first_line.decode())
+    except (ValueError, RecursionError):
+        return True
     is_only_line = next(lines, None) is None
-    return isinstance(first, dict) and not (is_only_line and _records_in(first))
+    return not isinstance(first, dict) or (is_only_line and bool(_records_in(first)))
 
 
 def _whole_array(location: Location) -> list[dict[str, Any]]:
@@ -57,7 +64,7 @@ def _whole_array(location: Location) -> list[dict[str, Any]]:
         if sum(map(len, parts)) > MAX_ARRAY_BYTES:
             raise UserError(f"{location} is one JSON value of over {MAX_ARRAY_BYTES >> 20} MiB. Save it as JSON lines.")
     try:
-        document = _decode(b"\n".join(parts).decode())
+        document = _DECODER.decode(b"\n".join(parts).decode())
     except json.JSONDecodeError as error:
         raise UserError(f"{location}, line {error.lineno:,}, is not JSON ({error.msg}). Mend it.") from None
     except (ValueError, RecursionError) as error:

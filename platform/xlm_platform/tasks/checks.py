@@ -84,7 +84,9 @@ def describe_overlap(counts: dict[str, int], split: Split, name: str, earlier: s
 
 def is_largely_shared(test: Split, earlier: Sequence[Split]) -> bool:
     """Tell whether some test set shares more than chance explains. Short texts do come up twice."""
-    long = {code: [one for one in examples if sum(map(len, one.texts)) > _SHORT_TEXT] for code, examples in test.items()}
+    long = {
+        code: [one for one in examples if sum(map(len, one.texts)) > _SHORT_TEXT] for code, examples in test.items()
+    }
     limits = [(test, _MOST_SHARED), (long, _MOST_LONG_SHARED)]
     return any(
         count > share * len(test[code]) for part, share in limits for code, count in shared_with(part, earlier).items()

@@ -33,7 +33,8 @@ _BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index|guid|uid|url)|unnamed: \d+|__
 _SIDE_OF_A_PAIR = re.compile(r"(?P<stem>.+?)[_ ]?(?P<side>[12ab])", re.I)
 _LIKE_A_NAME = re.compile(r"[^\W\d][\w.-]{0,29}( [\w.-]{1,20}){0,2}|")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS = 500
+_MOST_TITLE_ROWS = 4
 HOW_TO_NAME_COLUMNS = "Name them: task.columns={text: NAME, label: NAME}, with text: [NAME, NAME] for pairs."
 
 
@@ -44,9 +45,12 @@ def open_task_table(location: Location, given: Columns, like: UsedColumns | None
     sample = _sample(table)
     if table.has_header and _header_is_an_example(table, sample, names):
         names = set()
-    elif not table.has_header and (like is None or like.by_name) and _first_row_is_a_header(sample):
-        names = {cell.strip().lower() for cell in sample[0].values()}
-    return open_table(location, names.__contains__), _sample(open_table(location, names.__contains__))
+    elif not table.has_header and (like is None or like.by_name) and (header := _unknown_header(sample)):
+        names = {cell.strip().lower() for cell in header.values()}
+    else:
+        return table, sample
+    table = open_table(location, names.__contains__)
+    return table, _sample(table)
 
 
 def has_known_header(table: Table) -> bool:
@@ -63,14 +67,18 @@ def choose_columns(table: Table, sample: Sequence[Record], given: Columns, like:
     texts = texts or _texts_like(table, like) or _known_texts(table, sample)
     if not language and (usual := table.column(*_LANGUAGES)) != label:
         language = usual
-    rest = [
-        name for name in table.columns if name not in (*texts, label, language) and not _BOOKKEEPING.fullmatch(name)
-    ]
+    rest = _other_columns(table, sample, (*texts, label, language))
     if texts and not label and like and like.label and _texts_like(table, like) and len(rest) != 1:
         return UsedColumns(texts, None, language)
     if not texts or not label:
         texts, label = _from_the_rest(table, sample, texts, label, rest)
     return UsedColumns(texts, label, language)
+
+
+def _other_columns(table: Table, sample: Sequence[Record], taken: Sequence[str | None]) -> list[str]:
+    """Return the columns that are left, without ids and the like, and without those that are mostly blank."""
+    names = [name for name in table.columns if name not in taken and not _BOOKKEEPING.fullmatch(name)]
+    return [name for name in names if 2 * _cells(sample, name).count("") <= len(sample)]
 
 
 def _names_of(given: Columns, like: UsedColumns | None) -> list[str]:
@@ -87,19 +95,28 @@ def _sample(table: Table) -> list[Record]:
 def _header_is_an_example(table: Table, sample: Sequence[Record], names: set[str]) -> bool:
     """Tell whether the header's only known name is a label, such as `question`, that other rows have too."""
     known = [column for column in table.columns if column.lower() in names]
-    rows = [record for record in sample if list(record.values()) != table.columns]
+    rows = (record for record in sample if list(record.values()) != table.columns)
     return len(known) == 1 and any(record.get(known[0]) == known[0] for record in rows)
 
 
-def _first_row_is_a_header(sample: Sequence[Record]) -> bool:
-    """Tell a header of unknown names by the columns of labels or numbers, in which its cells are out of place."""
-    if len(sample) < 3 or not all(_LIKE_A_NAME.fullmatch(cell.strip()) for cell in sample[0].values()):
-        return False
+def _unknown_header(sample: Sequence[Record]) -> Record | None:
+    """Find a header of unknown names: a row that, with any titles above it, is out of place among labels or numbers."""
+    for index in reversed(range(min(_MOST_TITLE_ROWS, len(sample) - 2))):
+        cells = [cell.strip() for cell in sample[index].values()]
+        is_like_a_header = all(map(_LIKE_A_NAME.fullmatch, cells)) and sum(map(bool, cells)) > 1
+        if is_like_a_header and _are_out_of_place(sample[: index + 1], sample[index + 1 :]):
+            return sample[index]
+    return None
+
+
+def _are_out_of_place(top: Sequence[Record], below: Sequence[Record]) -> bool:
     verdicts = []
-    for column, first in sample[0].items():
-        others = {record[column].strip().casefold() for record in sample[1:]}
-        if 2 * len(others) < len(sample) or all(map(NUMBER.fullmatch, others)):
-            verdicts.append(first.strip().casefold() not in others)
+    for column in top[-1]:
+        values = {cell.casefold() for cell in _cells(below, column)}
+        cells = [cell.casefold() for cell in _cells(top, column) if cell]
+        are_numbers = all(map(NUMBER.fullmatch, values))
+        if are_numbers or 2 * len(values) <= len(below):
+            verdicts.append(values.isdisjoint(cells) and not (are_numbers and any(map(NUMBER.fullmatch, cells))))
     return bool(verdicts) and all(verdicts)
 
 
@@ -194,12 +211,12 @@ def _without_header(
     table: Table, sample: Sequence[Record], given: UsedColumns, like: UsedColumns | None
 ) -> UsedColumns:
     """Recognise a text or a pair with its label last or first, and CoLA's source, label, judgement and sentence."""
-    rest = [name for name in table.columns if name not in (*given.texts, given.label, given.language)]
+    rest = _other_columns(table, sample, (*given.texts, given.label, given.language))
     texts = given.texts
     label = given.label
     if like and not like.by_name and like.label and max(map(int, (*like.texts, like.label))) == len(table.columns):
         return like
-    if not texts and not label and len(rest) == 4 and set(_cells(sample, "2")) <= {"0", "1"}:
+    if not texts and not label and len(table.columns) == 4 and set(_cells(sample, "2")) <= {"0", "1"}:
         return UsedColumns(("4",), "2", by_name=False)
     if not label and rest:
         label = _label_at_an_end(sample, rest)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from xlm_models.config import TaskKind
@@ -47,5 +49,5 @@ class TaskFile:
 
 def labels_in(*splits: Split) -> Counter[str]:
     """Count each label's examples, or each tag's words."""
-    lists = [examples for split in splits for examples in split.values()]
-    return Counter(label for examples in lists for example in examples for label in example.labels)
+    examples = chain.from_iterable(of_language for split in splits for of_language in split.values())
+    return Counter(chain.from_iterable(map(attrgetter("labels"), examples)))

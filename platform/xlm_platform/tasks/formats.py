@@ -54,12 +54,13 @@ def _lines(location: Location) -> Iterator[Line]:
 
 
 def _sample(location: Location) -> list[Line]:
-    raw = [line for _, line, _ in itertools.islice(numbered_lines(location), _SAMPLE_LINES) if line.strip()]
-    if not raw:
+    first = [(number, line.decode()) for number, line, _ in itertools.islice(numbered_lines(location), _SAMPLE_LINES)]
+    filled = [line.strip() for _, line in first if line.strip()]
+    if not filled:
         raise UserError(f"{location} is empty.")
-    if raw[0].strip().count(b"\r") > len(raw) - 1:
+    if filled[0].count("\r") >= len(filled):
         raise UserError(f"{location} ends its lines with CR alone. Save it with LF or CRLF.")
-    return list(itertools.islice(_lines(location), _SAMPLE_LINES))
+    return [(number, line.replace("\r", " ")) for number, line in first]
 
 
 def _is_tagged(

@@ -16,6 +16,7 @@ from xlm_platform.tasks.examples import Example, Split, labels_in
 from xlm_platform.tasks.tags import OUTSIDE, entity_type, is_entity_tag
 
 MAX_LABELS = 10_000
+_LONGEST_NUMBER = 20
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _WRITTEN_LIST = re.compile(r"\[.*,.*\]", re.DOTALL)
 
@@ -26,7 +27,7 @@ def label_changes(counts: Counter[str], kind: TaskKind, settings: TaskData, note
     """Return what task.rename_labels, task.drop_labels and the merging of twins make of each label that changes."""
     names = {label: settings.rename_labels.get(label, label) for label in counts}
     if kind == "regression":
-        names = {label: name.replace(",", ".") for label, name in names.items()}
+        names = {label: unicodedata.normalize("NFKC", name).replace(",", ".") for label, name in names.items()}
     else:
         renamed = Counter[str]()
         for label, name in names.items():
@@ -98,7 +99,7 @@ def doubt_about_classes(labels: Collection[str]) -> str | None:
 
 
 def _merged_twins(counts: Counter[str], kept_apart: Collection[str], notes: list[str]) -> Mapping[str, str]:
-    """Map labels that differ only in case, composition or number format to the commonest of them."""
+    """Map labels that differ only in case, composition, number format or a full stop to the commonest."""
     groups = defaultdict(list)
     for label in counts:
         if label not in kept_apart:
@@ -113,5 +114,7 @@ def _merged_twins(counts: Counter[str], kept_apart: Collection[str], notes: list
 
 
 def _essence(label: str) -> str | Decimal:
-    is_number = NUMBER.fullmatch(label) and len(label) < 20
-    return Decimal(label) if is_number else " ".join(unicodedata.normalize("NFC", label.casefold()).split())
+    plain = " ".join(unicodedata.normalize("NFKC", label.casefold()).split())
+    if NUMBER.fullmatch(plain) and len(plain) < _LONGEST_NUMBER:
+        return Decimal(plain)
+    return plain.removesuffix(".") if plain[:1].isalpha() else plain

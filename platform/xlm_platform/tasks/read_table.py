@@ -13,6 +13,8 @@ from xlm_platform.tasks.examples import Example, TaskFile, UsedColumns
 
 NO_LABEL = "rows with no label, left out"
 _REPEATED_HEADER = "repeats of the header, left out"
+_TOTAL = "rows of totals, left out"
+_BLANK_TEXT = "rows with a blank text, kept"
 _UNLABELLED = ("", "-")  # In SNLI and MultiNLI the second means that the annotators had no majority.
 _SAME_LABEL = {"contradictory": "contradiction"}
 # What GLUE reports where that is not accuracy, by the label's column, and by the classes of Hugging Face's copy.
@@ -38,7 +40,10 @@ def read_examples(table: Table, sample: Sequence[Record], columns: UsedColumns) 
     by_language = defaultdict(list)
     for number, record, _ in table.rows({*used, *(name.partition(".")[0] for name in used)}):
         if example := read_row(record, number):
-            by_language[_language(table, record, columns.language, number)].append(example)
+            code = _language(table, record, columns.language, number) if columns.language else ""
+            by_language[code].append(example)
+    if 2 * reader.remarks[_BLANK_TEXT] > sum(map(len, by_language.values())):
+        raise UserError(f"Most rows of {table.location} have no text under {' or '.join(map(quoted, columns.texts))}.")
     for code in by_language:
         check_code(code, f"The column {columns.language} of {table.location}")
     label_name = columns.label.lower()
@@ -55,9 +60,7 @@ def read_examples(table: Table, sample: Sequence[Record], columns: UsedColumns) 
     )
 
 
-def _language(table: Table, record: Record, column: str | None, number: int) -> str:
-    if column is None:
-        return ""
+def _language(table: Table, record: Record, column: str, number: int) -> str:
     value = value_of(record, column)
     names = table.class_names.get(column, ())
     if isinstance(value, int) and 0 <= value < len(names):
@@ -82,16 +85,27 @@ class _RowReader:
     def labelled(self, record: Record, number: int) -> Example | None:
         """Read a text or a pair with its label."""
         value = value_of(record, self._label_column)
-        if isinstance(value, list | dict):
-            value = self._only_item(value, number)
-        labels = self._label(value, number)
+        is_known = isinstance(value, str) and value in self._labels
+        labels = self._labels[value] if is_known else self._label(self._single(value, number), number)
         if not labels:
             self.remarks[NO_LABEL] += 1
             return None
-        texts = tuple([self._text(record, column, number) for column in self._text_columns])
+        texts: tuple[str, ...] = ()
+        for column in self._text_columns:
+            text = value_of(record, column)
+            if not isinstance(text, str):
+                text = self._number_as_text(text, column, number)
+            if "  " in text or not text.isprintable():  # No other white space than the space is printable.
+                text = " ".join(text.split())
+            texts += (text.strip(),)
         if value == self._label_column and texts == self._text_columns:
             self.remarks[_REPEATED_HEADER] += 1
             return None
+        if not all(texts):
+            is_total = str(next(iter(record.values()))).strip().lower() == "total"
+            self.remarks[_TOTAL if is_total else _BLANK_TEXT] += 1
+            if is_total:
+                return None
         return Example(texts, labels)
 
     def tagged(self, record: Record, number: int) -> Example | None:
@@ -109,7 +123,9 @@ class _RowReader:
             return None
         return Example(tuple(map(str, words)), tags)
 
-    def _only_item(self, value: Any, number: int) -> Any:
+    def _single(self, value: Any, number: int) -> Any:
+        if not isinstance(value, (list, dict)):
+            return value
         if isinstance(value, list) and len(value) == 1:
             return value[0]
         raise UserError(
@@ -117,11 +133,10 @@ class _RowReader:
             "For tagging, the text has to be a list of words."
         )
 
-    def _text(self, record: Record, column: str, number: int) -> str:
-        text = value_of(record, column)
-        if not isinstance(text, str | int | float):
+    def _number_as_text(self, value: Any, column: str, number: int) -> str:
+        if not isinstance(value, int | float):
             raise UserError(f"{self._table.place(number)} has no text under {quoted(column)}.")
-        return " ".join(str(text).split())
+        return str(value)
 
     def _label(self, value: Any, number: int) -> tuple[str, ...]:
         """Return the label that a value stands for, or nothing if it stands for none."""

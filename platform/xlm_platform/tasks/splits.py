@@ -1,7 +1,9 @@
 """Read a task's files, and sort their examples by split and language."""
 
+import gc
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from xlm_models.errors import UserError
@@ -52,6 +54,19 @@ class Splits:
         return "task.rename_labels"
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the search for cycles. Examples have none, and it would go through all of them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def read_splits(settings: TaskData) -> Splits:
     """Read the files that the job needs."""
     listing = find_task_files(settings)
@@ -208,6 +223,4 @@ def _name_the_unnamed(parts: dict[str, dict[str, list[Part]]], settings: TaskDat
             by_language[source] = nameless
     if not settings.source:
         names = some_of(list(dict.fromkeys(part.found.location.base_name for part in unnamed)), 5)
-        notes.append(
-            f"Nothing tells the language of {names}, so it is task.source: {source} unless you set it."
-        )
+        notes.append(f"Nothing tells the language of {names}, so it is task.source: {source} unless you set it.")

@@ -172,7 +172,7 @@ def test_wikiextractors_escapes_are_undone_and_a_nul_in_json_is_a_space(tmp_path
         ({"sw.jsonl": ['{"text": "\\ud83d"}']}, "line 1, holds half of a surrogate pair"),
         ({"all.jsonl": jsonl(lang="sw") + jsonl(lang=None)}, "line 21, has no language under 'lang'"),
         ({"all.jsonl": jsonl()}, "Neither the path nor the records"),
-        ({"sw.parquet": table()[:-20]}, r"Cannot read .*sw\.parquet past row 0"),
+        ({"sw.parquet": table()[:-20]}, r"Cannot read .*sw\.parquet as Parquet"),
         ({"sw.parquet": table([1], url="x")}, "row 1, has no text under 'text'. Its fields are text, url"),
         ({"AA/wiki_00": wiki()[:-7]}, "ends inside the <doc> of line"),
         ({"sw.jsonl": jsonl(["", " "])}, "holds no text in sw"),
@@ -234,11 +234,11 @@ def test_the_storage_may_lie_in_the_corpus(folder, monkeypatch):
 
 
 def test_what_is_missing_is_named(folder):
-    (folder / "sw.csv").write_text("text")
+    (folder / "sw.xml").write_text("text")
     for source, data, message in [
         (folder / "nowhere", {}, "nowhere, which does not exist"),
         (folder / "notes.md", {}, r"found no text in .*notes\.md"),
-        ({"path": str(folder / "sw.csv"), "language": "sw"}, {}, "not plain text"),
+        ({"path": str(folder / "sw.xml"), "language": "sw"}, {}, "not plain text"),
         (folder, {"languages": ["zh"]}, r"data\.languages has zh, .* zh-Hans"),
         (folder / "no.txt", {"valid": str(folder / "no.txt")}, "in both"),
     ]:

@@ -11,9 +11,9 @@ from xlm_platform.corpus.files.bitext import find_bitext
 from xlm_platform.corpus.files.listing import Listed
 from xlm_platform.corpus.files.raw_file import RawFile
 from xlm_platform.corpus.files.sources import find_text, in_languages, named_codes
-from xlm_platform.languages.codes import halves
+from xlm_platform.languages.codes import halves, twins
 from xlm_platform.output.console import note, some_of
-from xlm_platform.output.quoting import escaped
+from xlm_platform.output.quoting import escaped, quoted
 from xlm_platform.settings.data import Data
 from xlm_platform.storage.location import Location
 
@@ -93,6 +93,20 @@ def tell_odd_names(files: Sequence[RawFile]) -> None:
             f"The language is taken from a name that is no known code: {escaped(some_of(odd))}. "
             "To change it, set data.aliases or write {path: PATH, language: CODE}."
         )
+
+
+def refuse_twins(codes: Sequence[str], data: Data) -> None:
+    """Refuse codes that differ only as sw and SW do, unless data.aliases has decided."""
+    for spellings in twins(set(codes) - set(data.aliases)):
+        usual = min(spellings, key=lambda code: (len(code), not code[0].islower()))
+        other = next(code for code in spellings if code != usual)
+        raise UserError(f"The text has the languages {', '.join(map(quoted, spellings))}. {alias_advice(other, usual)}")
+
+
+def alias_advice(code: str, same: str) -> str:
+    as_one = f"data.aliases={{{code}: {same}}}"
+    apart = f"data.aliases={{{code}: {code}}}"
+    return f"Make them one with {as_one}, or keep them apart with {apart}."
 
 
 def no_text(file: Location, language: str) -> UserError:

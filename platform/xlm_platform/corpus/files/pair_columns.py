@@ -109,12 +109,14 @@ def _by_name(table: Table, paths: Sequence[str], languages: Sequence[str]) -> li
 
 
 def _by_content(table: Table, sample: Sequence[Record]) -> list[str]:
-    """Take the columns of text, without numbers, credits, and whatever follows two texts and their score."""
+    """Take the columns of text, without blank ones, numbers, credits, and all after two texts and a score."""
     if len(table.columns) <= 2:
         return table.columns
     texts: list[str] = []
     for column in table.columns:
         cells = _cells(sample, column)
+        if 2 * len(cells) < len(sample):
+            continue
         if all(map(_NUMBER.fullmatch, cells)):
             if len(texts) == 2:
                 break

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from xlm_models.errors import UserError
-from xlm_platform.corpus.files.find import Found, check_codes, no_text
+from xlm_platform.corpus.files.find import Found, alias_advice, check_codes, no_text, refuse_twins
 from xlm_platform.corpus.files.raw_file import RawFile
 from xlm_platform.corpus.ingest.bundles import Bundle
 from xlm_platform.corpus.ingest.many_files import Read, Results
 from xlm_platform.corpus.text_shards import SIDES, Text
-from xlm_platform.languages.codes import matching, twins
+from xlm_platform.languages.codes import matching
 from xlm_platform.output.console import note
-from xlm_platform.output.quoting import quoted
 from xlm_platform.settings.data import Data
 
 MAX_VALID_LINES = 10**7  # Their hashes go to every task.
@@ -109,19 +108,8 @@ def _check_spellings(data: Data, in_text: Sequence[str], in_bitext: set[str]) ->
     """Refuse two codes that seem to mean one language, unless data.aliases has decided."""
     for code in sorted(in_bitext.difference(in_text, data.aliases)):
         if same := matching(code, in_text):
-            raise UserError(f"The bitext has {code} and the text has {same}. {_alias_advice(code, same)}")
-    for spellings in twins(set(in_text) - set(data.aliases)):
-        usual = min(spellings, key=lambda code: (len(code), not code[0].islower()))
-        other = next(code for code in spellings if code != usual)
-        raise UserError(
-            f"The text has the languages {', '.join(map(quoted, spellings))}. {_alias_advice(other, usual)}"
-        )
-
-
-def _alias_advice(code: str, same: str) -> str:
-    as_one = f"data.aliases: {{{code}: {same}}}"
-    apart = f"data.aliases: {{{code}: {code}}}"
-    return f"Make them one with {as_one}, or keep them apart with {apart}."
+            raise UserError(f"The bitext has {code} and the text has {same}. {alias_advice(code, same)}")
+    refuse_twins(in_text, data)
 
 
 def _check_valid(valid: Mapping[Key, Merged], text: Mapping[Key, Merged]) -> None:
