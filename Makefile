@@ -14,7 +14,7 @@ xlm: .venv/xlm
 # The tests start hundreds of processes, and none of them should have to compile the source.
 test: .venv/dev .venv/transformers-4
 	$(BIN)/python -m compileall -q xlm_models platform
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest
 
 lint: .venv/dev
 	$(BIN)/ruff check .

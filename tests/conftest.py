@@ -12,16 +12,11 @@ import pytest
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Tests that run at once must not spin on the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Workers that share the cores must not spin on them.
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 
 SCRIPTS = ("en", "ru", "el", "ar", "fa", "he", "hi", "ml", "th", "ko", "ja", "zh_Hans", "vi", "ka")
-
-
-def pytest_collection_modifyitems(items):
-    """Start with the slow tests on Ray, so that the processes which share the suite end together."""
-    items.sort(key=lambda item: "on_ray" not in item.path.parts)
 
 
 @pytest.fixture(scope="session")
