@@ -54,7 +54,7 @@ def test_a_language_column_in_any_spelling(tmp_path):
 
     assert scored_rows(planned(tmp_path, {"train.tsv": rows("train"), "test.tsv": rows("test")})) == {"en": 2, "sw": 3}
     with pytest.raises(UserError, match="says ha, and its rows say en, sw"):
-        planned(tmp_path / "ha" / "..", {"x/ha/test.tsv": rows("other")}, test=str(tmp_path / "x"))
+        planned(tmp_path, {"x/ha/test.tsv": rows("other")}, test=str(tmp_path / "x"))
 
 
 @pytest.mark.parametrize(

@@ -222,12 +222,19 @@ def _without_header(
         label = _label_at_an_end(sample, rest)
         rest.remove(label)
     texts = texts or tuple(name for name in rest if not all(map(NUMBER.fullmatch, _cells(sample, name))))
-    if not label or len(texts) not in (1, 2):
+    is_in_doubt = not given.texts and len(texts) == 2 and _is_like_classes(_cells(sample, texts[1]))
+    if not label or len(texts) not in (1, 2) or is_in_doubt:
         raise UserError(
             f"{table.location} has no header, and its {len(table.columns)} columns are in no known layout. "
             "Give it a header, or count them from 1: task.columns={text: 2, label: 1}."
         )
     return UsedColumns(texts, label, given.language, by_name=False)
+
+
+def _is_like_classes(cells: Sequence[str]) -> bool:
+    """Tell whether a column holds a few single words, again and again."""
+    distinct = set(cells)
+    return 1 < len(distinct) <= len(cells) / 2 and all(re.fullmatch(r"[\w-]{1,15}", cell, re.ASCII) for cell in distinct)
 
 
 def _label_at_an_end(sample: Sequence[Record], columns: Sequence[str]) -> str:

@@ -159,8 +159,11 @@ def _sort_by_language(splits: Splits, settings: TaskData) -> None:
     parts: dict[str, dict[str, list[Part]]] = {split: defaultdict(list) for split in SPLITS}
     spellings = _usual_spellings(splits)
     for file in splits.files:
+        by_spelling = defaultdict(list)
         for code, examples in _by_language(file, splits, settings).items():
-            parts[file.found.split][spellings.get(code, code)].append(Part(file.found, examples))
+            by_spelling[spellings.get(code, code)] += examples
+        for code, examples in by_spelling.items():
+            parts[file.found.split][code].append(Part(file.found, examples))
     _name_the_unnamed(parts, settings, splits.notes)
     for split, by_language in parts.items():
         by_subset = defaultdict(list)
@@ -215,9 +218,10 @@ def _name_the_unnamed(parts: dict[str, dict[str, list[Part]]], settings: TaskDat
     for by_language in parts.values():
         nameless = by_language.pop(_UNNAMED, None)
         if nameless and (is_source_in_doubt or matching(source, by_language)):
+            found = nameless[0].found
             raise UserError(
-                f"Nothing tells the language of {nameless[0].found.location}, and other files name theirs. "
-                f"Put it into the file's name, or write task.{nameless[0].found.split}=[{{path: FILE, language: CODE}}]."
+                f"Nothing tells the language of {found.location}, and other files name theirs. "
+                f"Put it into the file's name, or write task.{found.split}={{path: FILE, language: CODE}}."
             )
         if nameless:
             by_language[source] = nameless

@@ -34,7 +34,7 @@ def found_in(folder, files, **data):
 def lines_of(files):
     lines = {}
     for file in files:
-        for block in READERS[file.format](file):
+        for block in (block for block in READERS[file.format](file) if block.lines):
             code = "".join(file.languages) or block.language or file.guess
             lines.setdefault(code, []).extend(line.decode().strip() for line in block.lines if line.strip())
     return lines
@@ -141,9 +141,9 @@ def test_a_threshold_drops_and_counts_pairs_and_is_part_of_the_cache_key(tmp_pat
 
 def test_text_that_an_earlier_reader_cached_is_not_used_and_runs_still_know_their_files(tmp_path):
     wiki, plain = found_in(tmp_path, {"AA/wiki_00": records("a", url=WIKI_URL), "sw.txt": "b"}).text
-    released = {file: key_of([[file.files[0].stamp], file.format, None, asked, False]) for file, asked in [(wiki, ""), (plain, None)]}
-    assert key_of(wiki.source_stamp) == released[wiki] != key_of(wiki.stamp)
-    assert key_of(plain.stamp) == released[plain]
+    released = [[wiki.files[0].stamp], "wiki", None, "", False]
+    assert wiki.source_stamp == released != wiki.stamp
+    assert plain.stamp == [[plain.files[0].stamp], "text", None, None, False]
 
 
 def test_flores_is_scored_on_its_devtest(tmp_path):

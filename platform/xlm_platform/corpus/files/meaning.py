@@ -7,7 +7,7 @@ part's shape and from its siblings: paths that differ in only one part are diffe
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from xlm_platform.corpus.files.listing import Listed
@@ -30,7 +30,7 @@ _PAPERS = re.compile(
 )
 _NOT_DATA_FOLDER = re.compile(r"(.*_)?removed(_.*)?|logs|stats|completions|__MACOSX")
 _NEARLY_A_CODE = re.compile(r"[a-z]{2,3}(-[a-z]+)*")  # As rm-sursilv, zh-min-nan and mix.
-_AFTER_SEPARATOR = re.compile(r"(?<=[-_. ])")
+_BETWEEN_WORDS = re.compile(r"(?<=[-_. ])(?![A-Z][a-z]{3}[-_. ]|[A-Z]{2}[-_. ])")  # zho_Hans and pt-BR stay whole.
 
 
 class Evidence(IntEnum):
@@ -107,7 +107,7 @@ def pairs_in_path(file: Listed, known: Collection[str]) -> list[tuple[str, str]]
 def _meaning(
     file: Listed, name: Name, from_name: Suggestion, of_folders: dict[tuple[str, ...], Suggestion], has_siblings: bool
 ) -> Meaning:
-    splits = [part.split for part in (name, *map(folder_name, file.folders[::-1])) if part.split]
+    splits = _splits_in_path(file)
     from_folders = [of_folders[file.folders[:depth]] for depth in range(len(file.folders), 0, -1)]
     evidence, languages = _best(from_name, from_folders)
     layout, groups = published_layout(uncompressed(file.location.path)) or (None, {})
@@ -119,6 +119,12 @@ def _meaning(
     is_for_testing = any(split != "train" for split in splits)
     subset = groups.get("part") or name.subset
     return Meaning(name, split, is_for_testing, evidence, languages, above, subset, layout, has_siblings)
+
+
+def _splits_in_path(file: Listed) -> list[str]:
+    """List the splits that a path names, the one nearest to the file first."""
+    parts = [file_name(file.location.base_name), *map(folder_name, reversed(file.folders))]
+    return [part.split for part in parts if part.split]
 
 
 def _best(from_name: Suggestion, from_folders: Sequence[Suggestion]) -> tuple[Evidence, tuple[str, ...]]:
@@ -180,8 +186,8 @@ def _name_suggestions(files: Sequence[Listed], names: Sequence[Name]) -> list[Su
     """Return what each file's own name suggests."""
     places = [tuple(folder for folder in file.folders if folder_name(folder).stem) for file in files]
     siblings: dict[tuple[str, ...], list[Name]] = defaultdict(list)
-    for place, name in zip(places, names, strict=True):
-        siblings[place].append(name)
+    for file, place, name in zip(files, places, names, strict=True):
+        siblings[place] += [replace(name, split=split) for split in _splits_in_path(file)[:1]]
     differences = {place: _telling_parts(together) for place, together in siblings.items()}
     bare_splits = {(place, name.split) for place, name in zip(places, names, strict=True) if not name.stem}
     return [
@@ -206,8 +212,7 @@ def _telling_parts(siblings: Sequence[Name]) -> dict[str, str]:
     """Return the part of each stem that tells it from the others of its split, as `hausa` in `news_hausa_train`."""
     by_split: dict[str | None, set[str]] = defaultdict(set)
     for name in siblings:
-        if name.split:
-            by_split[name.split].add(name.stem)
+        by_split[name.split].add(name.stem)
     telling: dict[str, str] = {}
     for stems in by_split.values():
         telling |= _differences(stems)
@@ -221,7 +226,7 @@ def _differences(stems: Collection[str]) -> dict[str, str]:
     """Strip the words that all stems begin or end with. If that leaves nothing of one, the others are its variants."""
     if len(stems) < 2:
         return {}
-    words = {stem: _AFTER_SEPARATOR.split(f"{stem}.")[:-1] for stem in stems}
+    words = {stem: _BETWEEN_WORDS.split(f"{stem}.")[:-1] for stem in stems}
     for end in (0, -1):
         while all(words.values()) and len({left[end].rstrip("-_. ") for left in words.values()}) == 1:
             for left in words.values():
