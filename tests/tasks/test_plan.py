@@ -29,7 +29,9 @@ def labelled(*labels):
 
 
 def test_a_cross_lingual_job_trains_on_its_source_alone(tmp_path):
-    files = {f"{name}/{split}.tsv": table(name + split) for name in ("english", "toba_batak") for split in ("train", "test")}
+    files = {
+        f"{name}/{split}.tsv": table(name + split) for name in ("english", "toba_batak") for split in ("train", "test")
+    }
     plan = planned(tmp_path, files | {"english/valid.tsv": table("dev")})
     assert plan.labels == {"bad": 2, "good": 2}
     assert plan.languages["toba_batak"] == {"train": 0, "dev": 0, "test": 4}
@@ -41,7 +43,9 @@ def test_a_cross_lingual_job_trains_on_its_source_alone(tmp_path):
     assert scored_rows(api.plan(job_on(tmp_path, **apart))) == {"toba_batak": 4}
 
 
-@pytest.mark.parametrize(("folder", "code"), [("swa", "swa"), ("pcm", "pcm"), ("ner", "en"), ("rte", "en"), ("new", "en")])
+@pytest.mark.parametrize(
+    ("folder", "code"), [("swa", "swa"), ("pcm", "pcm"), ("ner", "en"), ("rte", "en"), ("new", "en")]
+)
 def test_a_lone_folder_is_a_language_if_its_code_is_known(tmp_path, folder, code):
     plan = planned(tmp_path / folder, labelled("a", "b"))
     assert scored_rows(plan) == {code: 2}
@@ -139,7 +143,9 @@ def test_a_list_is_no_class(tmp_path, label):
 
 
 def test_a_label_that_training_lacks_matters_only_in_the_chosen_languages(tmp_path):
-    files = {f"{code}/{split}.tsv": table(code + split) for code in ("eng", "yor") for split in ("train", "dev", "test")}
+    files = {
+        f"{code}/{split}.tsv": table(code + split) for code in ("eng", "yor") for split in ("train", "dev", "test")
+    }
     files["tir/dev.tsv"] = files["tir/test.tsv"] = table("tir", ["good", "other"])
     assert "task.drop_labels=[other]" in planned(tmp_path, files).objections[0]
     assert not planned(tmp_path, {}, languages="yor").objections

@@ -13,7 +13,7 @@ from xlm_models.errors import UserError
 from xlm_models.inference import Pretrained
 from xlm_models.tasks import TaskModel
 from xlm_platform.finetune.batches import task_rows
-from xlm_platform.tasks.formats import Example
+from xlm_platform.tasks.examples import Example
 
 
 @pytest.fixture

@@ -26,6 +26,10 @@ JobId = Annotated[str, typer.Argument(metavar="JOB_ID")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
 
+def _show_id(job: RayJob) -> None:
+    print(job.job_id)
+
+
 def _show(job: RayJob) -> None:
     print(job.job_id, job.status)
 
@@ -44,7 +48,7 @@ def submit(
     if not detach:
         note(f"Submitted {sent.job_id}. Ctrl-C leaves it running, and `xlm jobs stop {sent.job_id}` ends it.")
         sent = api.jobs(address).follow(sent.job_id)
-    print_result(sent, as_json, lambda own: print(own.job_id) if detach else _show(own))
+    print_result(sent, as_json, _show_id if detach else _show)
     raise typer.Exit(sent.exit_code or 0)
 
 

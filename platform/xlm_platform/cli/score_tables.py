@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from xlm_platform.cli.tables import out, show_measures, table
@@ -17,7 +18,9 @@ _NO_PERCENTAGES = ("loss", "bits_per_byte")
 
 
 def _cell(value: float | None, name: str = "") -> str:
-    return "" if value is None else f"{value:.3f}" if name in _NO_PERCENTAGES else f"{100 * value:.1f}"
+    if value is None:
+        return ""
+    return f"{value:.3f}" if name in _NO_PERCENTAGES else f"{100 * value:.1f}"
 
 
 def _with_spread(value: float | None, spread: float | None) -> str:
@@ -25,21 +28,18 @@ def _with_spread(value: float | None, spread: float | None) -> str:
 
 
 def show_evaluation(result: Evaluation) -> None:
-    """Baselines stand beside the first measure, which is the one that compares."""
+    """Show each language's scores, and beside them each baseline's in the first measure."""
     first = next(iter(result.mean))
     models = [result, *result.baselines.values()]
-    rows = [(code, [model.languages[code] for model in models]) for code in result.languages]
-    table(
-        ["language", *(name.replace("_", " ") for name in result.mean), *result.baselines],
-        (
-            [
-                code,
-                *(_cell(own.get(name), name) for name in result.mean),
-                *(_cell(one.get(first), first) for one in others),
-            ]
-            for code, (own, *others) in [*rows, ("mean", [model.mean for model in models])]
-        ),
-    )
+
+    def row(title: str, of_each_model: Sequence[Mapping[str, float]]) -> list[str]:
+        ours, *baselines = of_each_model
+        cells = [_cell(ours.get(name), name) for name in result.mean]
+        return [title, *cells, *(_cell(scores.get(first), first) for scores in baselines)]
+
+    rows = [row(code, [model.languages[code] for model in models]) for code in result.languages]
+    rows.append(row("mean", [model.mean for model in models]))
+    table(["language", *(name.replace("_", " ") for name in result.mean), *result.baselines], rows)
     if result.layer is not None:
         out.print(f"\nPercentages, from the output of block {', '.join(str(model.layer) for model in models)}.")
     else:
@@ -47,24 +47,26 @@ def show_evaluation(result: Evaluation) -> None:
 
 
 def show_finetuned(result: Finetuned) -> None:
-    metric, baselines = result.metric, result.baselines.values()
+    metric = result.metric
+    baselines = result.baselines.values()
     others = [name for name in next(iter(result.languages.values())) if name not in (metric, "spread", "gap")]
-    rows = [
-        [
-            code,
-            _with_spread(own[metric], own["spread"]),
-            *(_cell(own[name]) for name in ("gap", *others)),
-            *(_with_spread(one.languages[code][metric], one.languages[code]["spread"]) for one in baselines),
-        ]
-        for code, own in result.languages.items()
-    ]
-    mean = ["mean", _with_spread(result.mean, result.spread), _cell(result.gap), *[""] * len(others)]
-    mean += [_with_spread(one.mean, one.spread) for one in baselines]
+
+    def main_score(scores: Mapping[str, float | None]) -> str:
+        return _with_spread(scores[metric], scores["spread"])
+
+    rows = []
+    for code, scores in result.languages.items():
+        row = [code, main_score(scores), *(_cell(scores[name]) for name in ("gap", *others))]
+        rows.append(row + [main_score(baseline.languages[code]) for baseline in baselines])
+    mean = ["mean", _with_spread(result.mean, result.spread), _cell(result.gap)]
+    mean += ["" for _ in others]
+    mean += [_with_spread(baseline.mean, baseline.spread) for baseline in baselines]
     table(["language", metric, "gap", *others, *result.baselines], [*rows, mean])
     seeds = f"± is the standard deviation over {len(result.seeds)} seeds" if result.spread is not None else "One seed"
     out.print(f"\nPercentages, on the {result.split} examples. gap: below the source language. {seeds}.")
-    for warning in (warning for one in (result, *baselines) for warning in one.warnings):
-        out.print(warning)
+    for scored in (result, *baselines):
+        for warning in scored.warnings:
+            out.print(warning)
     out.print(f"Run: {result.run}")
 
 

@@ -18,7 +18,8 @@ from xlm_platform.scores.validation import mean_of
 if TYPE_CHECKING:
     from xlm_models.inference import Candidate
     from xlm_platform.cleanup import Unused, UnusedCorpus
-    from xlm_platform.corpus.summary import Prepared
+    from xlm_platform.corpus.manifest import Tally
+    from xlm_platform.corpus.summary import Prepared, PreparedPair
     from xlm_platform.demo.masks import FilledMask
     from xlm_platform.train.command import Trained
     from xlm_platform.train.planning.estimate import Estimate
@@ -38,61 +39,65 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: in
 
 
 def show_prepared(prepared: Prepared) -> None:
-    table(
-        ["language", "documents", "lines", "bytes", "tokens", "a character", "unknown", "held out", "dropped"],
-        (
-            [
-                code,
-                *(f"{count:,}" for count in (own.documents, own.lines, own.bytes, own.tokens)),
-                f"{own.tokens_per_character:.2f}",
-                f"{own.unknown_rate:.3%}",
-                f"{own.held_out_lines:,}",
-                _dropped(copies=own.dropped_lines, empty=own.empty, capped=own.over_limit),
-            ]
-            for code, own in prepared.languages.items()
-        ),
-    )
+    header = ["language", "documents", "lines", "bytes", "tokens", "a character", "unknown", "held out", "dropped"]
+    table(header, ([code, *_language_cells(tally)] for code, tally in prepared.languages.items()))
     if prepared.pairs:
         out.print()
-        table(
-            ["pair", "pairs", "tokens", "unknown", "held out", "dropped"],
-            (
-                [
-                    name,
-                    *(f"{own.pairs:,}", f"{own.tokens:,}", f"{own.unknown_rate:.3%}", f"{own.held_out_pairs:,}"),
-                    _dropped(copies=own.dropped_pairs, blank=own.blank_pairs, long=own.too_long_pairs),
-                ]
-                for name, own in prepared.pairs.items()
-            ),
-        )
+        header = ["pair", "pairs", "tokens", "unknown", "held out", "dropped"]
+        table(header, ([name, *_pair_cells(pair)] for name, pair in prepared.pairs.items()))
     out.print("\nheld out: lines kept for validation. copies: their repeats, which were dropped from training.")
     out.print(f"Vocabulary of {prepared.vocab_size:,}: {prepared.vocabulary}")
+
+
+def _language_cells(tally: Tally) -> list[str]:
+    return [
+        *(f"{count:,}" for count in (tally.documents, tally.lines, tally.bytes, tally.tokens)),
+        f"{tally.tokens_per_character:.2f}",
+        f"{tally.unknown_rate:.3%}",
+        f"{tally.held_out_lines:,}",
+        _dropped(copies=tally.dropped_lines, empty=tally.empty, capped=tally.over_limit),
+    ]
+
+
+def _pair_cells(pair: PreparedPair) -> list[str]:
+    return [
+        f"{pair.pairs:,}",
+        f"{pair.tokens:,}",
+        f"{pair.unknown_rate:.3%}",
+        f"{pair.held_out_pairs:,}",
+        _dropped(copies=pair.dropped_pairs, blank=pair.blank_pairs, long=pair.too_long_pairs),
+    ]
 
 
 def _dropped(**counts: int) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count) or "0"
 
 
+def _show_shares(plan: Estimate) -> None:
+    first = plan.stages[0].shares
+    last = plan.stages[-1].shares
+    header = ["language", "tokens", "natural share", "sampled share", "passes"]
+    if first != last:
+        header += ["from step", "at first", "at last"]
+    rows = []
+    for code, language in plan.languages.items():
+        row = [code, f"{language.tokens:,}", f"{language.natural_share:.2%}", f"{language.share:.2%}"]
+        row.append(f"{language.passes:,.2f}")
+        if first != last:
+            row += [f"{language.first_step or 0:,}", f"{first[code]:.2%}", f"{last[code]:.2%}"]
+        rows.append(row)
+    table(header, rows)
+
+
 def show_estimate(plan: Estimate) -> None:
-    first, last = plan.stages[0].shares, plan.stages[-1].shares
-    changing = ["from step", "at first", "at last"] if first != last else []
-    table(
-        ["language", "tokens", "natural share", "sampled share", "passes", *changing],
-        (
-            [code, f"{own.tokens:,}", f"{own.natural_share:.2%}", f"{own.share:.2%}", f"{own.passes:,.2f}"]
-            + ([f"{own.first_step or 0:,}", f"{first[code]:.2%}", f"{last[code]:.2%}"] if changing else [])
-            for code, own in plan.languages.items()
-        ),
-    )
+    _show_shares(plan)
     if plan.pairs:
         out.print()
-        table(
-            ["pair", "pairs", "too long", "sampled share", "passes"],
-            (
-                [name, f"{p.pairs:,}", f"{p.too_long:,}", f"{p.share:.2%}", f"{p.passes:,.2f}"]
-                for name, p in plan.pairs.items()
-            ),
+        rows = (
+            [name, f"{pair.pairs:,}", f"{pair.too_long:,}", f"{pair.share:.2%}", f"{pair.passes:,.2f}"]
+            for name, pair in plan.pairs.items()
         )
+        table(["pair", "pairs", "too long", "sampled share", "passes"], rows)
     body = plan.parameters - plan.embedding_parameters
     out.print(f"\nParameters  {plan.parameters:,}: {plan.embedding_parameters:,} in embeddings, {body:,} in the rest")
     out.print("Objectives  " + ", ".join(f"{name.upper()} {share:.0%}" for name, share in plan.objectives.items()))
@@ -110,24 +115,25 @@ def show_estimate(plan: Estimate) -> None:
 def show_trained(trained: Trained) -> None:
     for objective, scores in trained.objectives.items():
         unit = "pair" if OBJECTIVES[objective].reads_pairs else "language"
-        table(
-            [unit, f"{objective.upper()} loss", "unigram loss", "perplexity", "accuracy", "targets"],
-            (
-                [
-                    name,
-                    f"{s.loss:.3f}",
-                    f"{s.unigram_loss:.3f}",
-                    f"{math.exp(min(s.loss, 99)):,.1f}",
-                    f"{s.accuracy:.1%}",
-                    f"{s.targets:,}",
-                ]
-                for name, s in scores.items()
-            ),
+        header = [unit, f"{objective.upper()} loss", "unigram loss", "perplexity", "accuracy", "targets"]
+        rows = (
+            [
+                name,
+                f"{score.loss:.3f}",
+                f"{score.unigram_loss:.3f}",
+                f"{math.exp(min(score.loss, 99)):,.1f}",
+                f"{score.accuracy:.1%}",
+                f"{score.targets:,}",
+            ]
+            for name, score in scores.items()
         )
-        loss, unigram = mean_of(scores), mean_of(scores, "unigram_loss")
+        table(header, rows)
+        loss = mean_of(scores)
+        unigram = mean_of(scores, "unigram_loss")
         out.print(f"\nMean over {len(scores)} {unit}s: loss {loss:.3f}, unigram loss {unigram:.3f} (nats).")
     if history := trained.measured:
-        show_measures({one.title: one.measures for one in history if one.step in (history[0].step, history[-1].step)})
+        first_and_last = [measured for measured in history if measured.step in (history[0].step, history[-1].step)]
+        show_measures({measured.title: measured.measures for measured in first_and_last})
     for line in trained.advice:
         out.print(line)
     if trained.model_step != trained.step:
@@ -141,30 +147,34 @@ def show_trained(trained: Trained) -> None:
 
 
 def show_measures(columns: dict[str, dict[str, dict[str, float]]]) -> None:
-    for name, last in list(columns.values())[-1].items():
+    """Show a table for each measure of the last column. A column holds scores by measure and language."""
+    for name, languages in list(columns.values())[-1].items():
+        rows = []
+        for code in languages:
+            scores = [column.get(name, {}).get(code) for column in columns.values()]
+            rows.append([code, *("" if score is None else f"{score:.3f}" for score in scores)])
         out.print()
-        cells = {code: [own.get(name, {}).get(code) for own in columns.values()] for code in last}
-        table(
-            [name.replace("_", " "), *columns],
-            ([code, *("" if x is None else f"{x:.3f}" for x in own)] for code, own in cells.items()),
-        )
+        table([name.replace("_", " "), *columns], rows)
 
 
 def show_filled(filled: Sequence[FilledMask]) -> None:
     if filled:
         out.print("\nThe held-out masks that the model is surest of:")
-    for one in filled:
-        out.print(f"  {one.language:8}{one.text}\n  {'':8}guessed {' | '.join(one.guesses)}   true {one.truth}")
+    for mask in filled:
+        out.print(f"  {mask.language:8}{mask.text}")
+        out.print(f"  {'':8}guessed {' | '.join(mask.guesses)}   true {mask.truth}")
 
 
 def show_candidates(masks: Sequence[Sequence[Candidate]]) -> None:
-    rows = ([str(number), one.shown, f"{one.probability:.4f}"] for number, own in enumerate(masks, 1) for one in own)
+    rows = []
+    for number, candidates in enumerate(masks, 1):
+        rows += [[str(number), candidate.shown, f"{candidate.probability:.4f}"] for candidate in candidates]
     table(["mask", "token", "probability"], rows, text_columns=2)
 
 
 def show_unused(unused: Unused) -> None:
     if unused.files:
-        rows = ([_languages_of(one), f"{one.vocab_size:,}", f"{one.tokens:,}"] for one in unused.corpora)
+        rows = ([_languages_of(corpus), f"{corpus.vocab_size:,}", f"{corpus.tokens:,}"] for corpus in unused.corpora)
         table(["unused corpus", "vocabulary", "tokens"], rows)
         sizes = ", ".join(f"{decimal(size)} of {kind}" for kind, size in unused.bytes.items())
         out.print(f"\nRemoved {sizes}." if unused.removed else f"\nNo run uses {sizes}. --delete removes them.")

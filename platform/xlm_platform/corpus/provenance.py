@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.files.find import Found
-from xlm_platform.corpus.files.sources import RawFile
+from xlm_platform.corpus.files.raw_file import RawFile
 from xlm_platform.corpus.ingest.bundles import fingerprint_files
 from xlm_platform.corpus.ingest.many_files import ingest_all
 from xlm_platform.corpus.manifest import Corpus
@@ -137,4 +137,4 @@ def _languages_of(file: RawFile, named_code: str, data: Data) -> set[str | None]
 
 
 def _stamp(role: str, file: RawFile) -> str:
-    return key_of(role, file.languages, file.stamp)
+    return key_of(role, file.languages, file.source_stamp)

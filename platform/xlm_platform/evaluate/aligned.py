@@ -95,9 +95,7 @@ def _files_by_language(corpora: Sequence[Corpus]) -> dict[str, list[RawFile]]:
     if without_english:
         note(f"Not used, since neither side is English: {some_of(sorted(without_english))}.")
     if other_splits:
-        note(
-            f"Not used, since another split is the test: {some_of(sorted(set(other_splits)), 3)}."
-        )
+        note(f"Not used, since another split is the test: {some_of(sorted(set(other_splits)), 3)}.")
     return files
 
 

@@ -13,7 +13,7 @@ from xlm_platform.evaluate.aligned import Aligned
 from xlm_platform.languages.codes import embedded_as
 from xlm_platform.scores.sampling import Sample, sample_of
 from xlm_platform.tasks.dataset import Dataset
-from xlm_platform.tasks.formats import Example
+from xlm_platform.tasks.examples import Example
 from xlm_platform.tasks.metrics import Labels, measure, sample_of_predictions
 
 Results = dict[str, dict[str, float]]  # By language and measure.

@@ -9,10 +9,11 @@ from xlm_models.errors import UserError
 from xlm_platform.corpus.manifest import Corpus, read_held_out_lines
 from xlm_platform.corpus.normalise import clean
 from xlm_platform.corpus.text_shards import SIDES, read_shard
-from xlm_platform.evaluate.texts import SAMPLE_LINES, sample_lines
+from xlm_platform.evaluate.texts import SAMPLE_LINES, paths_of, sample_lines
 from xlm_platform.languages.codes import chosen
 from xlm_platform.output.console import note, some_of
 from xlm_platform.runtime.parallel_map import MapStage, tracked
+from xlm_platform.settings.data import Data
 from xlm_platform.storage.cache import Cache
 
 _SPARE = 4  # So many times the lines are drawn, since some will be left out.
@@ -33,7 +34,7 @@ class Unseen:
 
 
 def unseen_texts(
-    path: str, languages: Sequence[str] | None, language: str | None, most: int | None, training: Sequence[TrainingText]
+    data: Data, languages: Sequence[str] | None, most: int | None, training: Sequence[TrainingText]
 ) -> dict[str, Unseen]:
     """Sample the text, and leave out what is in any of these corpora and not held out there."""
     count = max(SAMPLE_LINES, most or 0)
@@ -41,7 +42,7 @@ def unseen_texts(
     held_out = [_held_out_hashes(text) for text in training]
     # Of a large corpus a sample would hold none of the few lines that are held out, so those are looked for.
     all_held_out = set().union(*held_out)
-    sampled = sample_lines(path, languages, language, lines_to_draw, all_held_out)
+    sampled = sample_lines(data, languages, lines_to_draw, all_held_out)
     lines_by_hash = {code: sample.lowest | sample.wanted for code, sample in sampled.items()}
     candidates = set().union(*lines_by_hash.values())
     seen: set[int] = set()
@@ -54,7 +55,7 @@ def unseen_texts(
         texts[code] = Unseen(lines[:count], drawn=len(sample.lowest), trained_on=len(seen.intersection(sample.lowest)))
     _tell_what_is_left_out(texts, is_all=all(sample.is_all for sample in sampled.values()))
     if not any(text.lines for text in texts.values()):
-        raise UserError(f"The model was trained on all of {path}. Score it on other text.")
+        raise UserError(f"The model was trained on all of {paths_of(data)}. Score it on other text.")
     return texts
 
 

@@ -67,6 +67,8 @@ def work(
 ) -> Iterator[TaskEvent]:
     """Train and test each trial, until the ranks are asked to stop. The first rank stores each outcome."""
     settings = settings_it_began_with(job, dataset)
+    if list(dataset.task.labels) != sorted(dataset.task.labels):  # A checkpoint's outputs may be in the sorted order.
+        settings = settings | {"labels": dataset.task.labels}
     for trial in trials:
         tuning = _Tuning(job, dataset, trial, rank, key_of(settings, trial.identity), lease)
         yield from tuning.train()

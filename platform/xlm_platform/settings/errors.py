@@ -37,6 +37,8 @@ def _sentence(schema: type[BaseJob], error: Mapping[str, Any]) -> str:
             return "data.text is required. Point data.text at a folder of files named like en.txt."
         case "missing":
             return f"{key} is required. `xlm init` writes examples."
+        case "model_type" if key not in schema.sections():
+            return f"{key} should be a mapping in braces, but is {quoted(error['input'])}."
         case "model_type":
             example = next(name for name in schema.sections()[key].written_keys() if name != "from")
             return f"{key} should hold settings, such as {key}.{example}, but is {quoted(error['input'])}."
@@ -46,14 +48,16 @@ def _sentence(schema: type[BaseJob], error: Mapping[str, Any]) -> str:
     return f"{key} is {quoted(error['input'])}, but {message[0].lower()}{message[1:]}."
 
 
+def _inner_keys(annotation: Any) -> list[str]:
+    sections = [kind for kind in get_args(annotation) if isinstance(kind, type) and issubclass(kind, Section)]
+    return [key for section in sections for key in section.written_keys()]
+
+
 def _nearest(schema: type[BaseJob], key: str) -> str:
     """Return the setting with the same name in another section, or else the one that is most alike."""
     known = [*schema.sections(), *schema.settings()]
     for name, field in schema.settings().items():
         if key.startswith(name):  # Its items may have keys of their own, as the files of data.text do.
-            kinds = [
-                kind for kind in get_args(field.annotation) if isinstance(kind, type) and issubclass(kind, Section)
-            ]
-            known += [f"{name}.{inner}" for kind in kinds for inner in kind.written_keys()]
+            known += [f"{name}.{inner}" for inner in _inner_keys(field.annotation)]
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     return difflib.get_close_matches(key, same_leaf or known, 1, 0)[0]

@@ -8,7 +8,7 @@ from xlm_platform.settings.base import BaseJob, Files, WorkerRange
 
 
 class _AsWritten(GenerateJsonSchema):
-    """With the short forms that a job file may use."""
+    """Adds the short forms that a job file may use to pydantic's schema."""
 
     def list_schema(self, schema: Any) -> dict[str, Any]:
         many = super().list_schema(schema)
@@ -18,7 +18,8 @@ class _AsWritten(GenerateJsonSchema):
         return super().str_schema(schema) | {"type": ["string", "number"]}
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
-        full, kind = super().model_schema(schema), schema["cls"]
+        full = super().model_schema(schema)
+        kind = schema["cls"]
         if issubclass(kind, Files):
             return full | {"type": ["object", "string"]}
         return full | {"type": ["object", "array"]} if kind is WorkerRange else full

@@ -234,7 +234,9 @@ def _without_header(
 def _is_like_classes(cells: Sequence[str]) -> bool:
     """Tell whether a column holds a few single words, again and again."""
     distinct = set(cells)
-    return 1 < len(distinct) <= len(cells) / 2 and all(re.fullmatch(r"[\w-]{1,15}", cell, re.ASCII) for cell in distinct)
+    return 1 < len(distinct) <= len(cells) / 2 and all(
+        re.fullmatch(r"[\w-]{1,15}", cell, re.ASCII) for cell in distinct
+    )
 
 
 def _label_at_an_end(sample: Sequence[Record], columns: Sequence[str]) -> str:

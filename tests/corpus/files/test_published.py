@@ -15,7 +15,6 @@ from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.data import data_settings
 from xlm_platform.evaluate.texts import load_texts
 from xlm_platform.settings.load import load_job
-from xlm_platform.storage.cache import key_of
 
 EN = ["The river rose.", 'He said "no", twice.', "Children played."]
 SW = ["Mto ulijaa.", 'Alisema "la".', "Watoto walicheza."]
@@ -46,11 +45,17 @@ CORPORA = {
         {"sw/collector.txt": "a", "sw/wiki.sw.txt": "b", "nan-tw/collector.txt": "c", "rm-sursilv/other.txt": "d"},
         {"sw": ["a", "b"], "nan-tw": ["c"], "rm-sursilv": ["d"]},
     ),
-    "codes that are words": ({"sw/a.txt": "a", "mix/b.txt": "b", "web/c.txt": "c"}, {"sw": ["a"], "mix": ["b"], "web": ["c"]}),
+    "codes that are words": (
+        {"sw/a.txt": "a", "mix/b.txt": "b", "web/c.txt": "c"},
+        {"sw": ["a"], "mix": ["b"], "web": ["c"]},
+    ),
     "folders in words": ({"javanese/a.txt": "a", "balinese/a.txt": "b"}, {"javanese": ["a"], "balinese": ["b"]}),
     "tables in words": ({"javanese.csv": "Text\na", "balinese.csv": "text\nb"}, {"javanese": ["a"], "balinese": ["b"]}),
     "eBible": ({"swh-swhulb.txt": "a\n<range>\nb", "swh-swhonen.txt": "c"}, {"swh": ["c", "a", "b"]}),
-    "Leipzig": ({"eng_news_2020_10K-sentences.txt": "1\ta\n2\tb", "eng_news_2020_10K-words.txt": "x"}, {"eng": ["a", "b"]}),
+    "Leipzig": (
+        {"eng_news_2020_10K-sentences.txt": "1\ta\n2\tb", "eng_news_2020_10K-words.txt": "x"},
+        {"eng": ["a", "b"]},
+    ),
     "MADLAD-400": (
         {"sw/sw_clean_0000.jsonl.gz": records("a\\nb"), "sw/sw_noisy_0000.jsonl.gz": records("c")},
         {"sw": ["a", "b"]},
@@ -88,7 +93,12 @@ def test_a_data_set_on_disk_or_in_memory_is_a_corpus(tmp_path):
 
 
 def test_an_odd_name_is_told_unless_the_records_make_it_needless(tmp_path, capsys):
-    files = {"stories.txt": "a", "sw.txt": "b", "may.jsonl": records("c", lang="sw"), "june.jsonl": records("d", lang="sw")}
+    files = {
+        "stories.txt": "a",
+        "sw.txt": "b",
+        "may.jsonl": records("c", lang="sw"),
+        "june.jsonl": records("d", lang="sw"),
+    }
     tell_odd_names(found_in(tmp_path, files).text)
     told = capsys.readouterr().err
     assert "stories.txt as stories" in told

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.files.demo_text import DEMO, write_demo_text
-from xlm_platform.corpus.files.find import Found, find, tell_passed_over
+from xlm_platform.corpus.files.find import Found, find, tell_odd_names, tell_passed_over
 from xlm_platform.corpus.integrity import check_corpus
 from xlm_platform.corpus.manifest import Corpus, corpus_with_digest
 from xlm_platform.corpus.prepare import nothing_left, prepare_corpus
@@ -56,6 +56,7 @@ class RunInputs:
             return cls(origin_of(job, anew), None, str(error), quiet)
         if not quiet:
             tell_passed_over(found.passed_over)
+            tell_odd_names([*found.text, *found.valid])
         return cls(origin_of(job, anew), found, quiet=quiet)
 
     @property
