@@ -13,9 +13,10 @@ from typer.testing import CliRunner
 from tests.docs import PAGES, ROOT, blocks, commands
 from xlm_platform import api
 from xlm_platform.cli.commands import app
+from xlm_platform.evaluate.data import data_settings
 from xlm_platform.settings.finetuning import FinetuneJob
 from xlm_platform.settings.json_schema import editor_schema
-from xlm_platform.settings.load import load_job
+from xlm_platform.settings.load import kind_of, load, load_job
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.settings.reference import with_current_tables
 from xlm_platform.settings.templates import TEMPLATES
@@ -30,7 +31,13 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 def test_a_command_that_is_shown_has_real_options_and_settings(arguments):
     words = 2 if arguments[0] == "jobs" else 1
     context = LEAVES[" ".join(arguments[:words])].make_context("xlm", arguments[words:])
-    load_job({"data": {"text": "corpus"}, "model": {"from": "a/b"}}, context.params.get("overrides") or ())
+    overrides = context.params.get("overrides") or ()
+    if arguments[0] == "evaluate":
+        data_settings(context.params["measure"], context.params["data"], overrides, None, None, None)
+    elif any(override.startswith("task.") for override in overrides):
+        load(FinetuneJob, {"task": {"data": "task"}, "model": {"from": "a/b"}}, overrides)
+    else:
+        load_job({"data": {"text": "corpus"}, "model": {"from": "a/b"}}, overrides)
 
 
 def test_the_shell_completes_commands():
@@ -41,9 +48,12 @@ def test_the_shell_completes_commands():
 @each_page
 def test_settings_that_are_shown_load(page):
     for block in blocks(page, "yaml"):
-        settings = {"data": {"text": "corpus"}} | YAML(typ="safe", pure=True).load(block)
-        load_job(settings)
-        jsonschema.validate(json.loads(json.dumps(settings)), editor_schema(Job))
+        settings = YAML(typ="safe", pure=True).load(block)
+        kind = kind_of(settings)
+        if kind is Job:
+            settings = {"data": {"text": "corpus"}} | settings
+        load(kind, settings)
+        jsonschema.validate(json.loads(json.dumps(settings)), editor_schema(kind))
 
 
 @each_page

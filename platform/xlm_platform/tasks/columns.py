@@ -35,6 +35,7 @@ _LIKE_A_NAME = re.compile(r"[^\W\d][\w.-]{0,29}( [\w.-]{1,20}){0,2}|")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _SAMPLE_ROWS = 500
 _MOST_TITLE_ROWS = 4
+COLA = UsedColumns(("4",), "2", by_name=False)
 HOW_TO_NAME_COLUMNS = "Name them: task.columns={text: NAME, label: NAME}, with text: [NAME, NAME] for pairs."
 
 
@@ -65,14 +66,17 @@ def choose_columns(table: Table, sample: Sequence[Record], given: Columns, like:
     if not table.has_header:
         return _without_header(table, sample, UsedColumns(texts, label, language, by_name=False), like)
     texts = texts or _texts_like(table, like) or _known_texts(table, sample)
-    if not language and (usual := table.column(*_LANGUAGES)) != label:
-        language = usual
-    rest = _other_columns(table, sample, (*texts, label, language))
-    if texts and not label and like and like.label and _texts_like(table, like) and len(rest) != 1:
-        return UsedColumns(texts, None, language)
-    if not texts or not label:
+    language = language or _usual_language(table, label)
+    is_unlabelled = not label and like and like.label and _texts_like(table, like)
+    if not (texts and label) and not is_unlabelled:
+        rest = _other_columns(table, sample, (*texts, label, language))
         texts, label = _from_the_rest(table, sample, texts, label, rest)
     return UsedColumns(texts, label, language)
+
+
+def _usual_language(table: Table, label: str | None) -> str | None:
+    column = table.column(*_LANGUAGES)
+    return None if column == label else column
 
 
 def _other_columns(table: Table, sample: Sequence[Record], taken: Sequence[str | None]) -> list[str]:
@@ -188,7 +192,7 @@ def _pair_among(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _only_text(sample: Sequence[Record], names: Sequence[str], has_label: bool) -> tuple[str, ...]:
-    worded = [name for name in names if not all(NUMBER.fullmatch(cell) for cell in _cells(sample, name))]
+    worded = [name for name in names if not _are_numbers(sample, name)]
     if len(worded) == 2 == len(names) and not has_label:
         worded = [name for name, other in (names, names[::-1]) if _holds_labels(sample, other, (name,))]
     return tuple(worded) if len(worded) == 1 else ()
@@ -211,24 +215,32 @@ def _without_header(
     table: Table, sample: Sequence[Record], given: UsedColumns, like: UsedColumns | None
 ) -> UsedColumns:
     """Recognise a text or a pair with its label last or first, and CoLA's source, label, judgement and sentence."""
-    rest = _other_columns(table, sample, (*given.texts, given.label, given.language))
-    texts = given.texts
-    label = given.label
-    if like and not like.by_name and like.label and max(map(int, (*like.texts, like.label))) == len(table.columns):
+    if like and _fits_bare_table(like, table):
         return like
-    if not texts and not label and len(table.columns) == 4 and set(_cells(sample, "2")) <= {"0", "1"}:
-        return UsedColumns(("4",), "2", by_name=False)
-    if not label and rest:
-        label = _label_at_an_end(sample, rest)
-        rest.remove(label)
-    texts = texts or tuple(name for name in rest if not all(map(NUMBER.fullmatch, _cells(sample, name))))
+    if not (given.texts or given.label) and _is_cola(table, sample):
+        return COLA
+    rest = _other_columns(table, sample, (*given.texts, given.label, given.language))
+    label = given.label or _label_at_an_end(sample, rest or table.columns)
+    texts = given.texts or tuple(name for name in rest if name != label and not _are_numbers(sample, name))
     is_in_doubt = not given.texts and len(texts) == 2 and _is_like_classes(_cells(sample, texts[1]))
-    if not label or len(texts) not in (1, 2) or is_in_doubt:
+    if len(texts) not in (1, 2) or is_in_doubt:
         raise UserError(
             f"{table.location} has no header, and its {len(table.columns)} columns are in no known layout. "
             "Give it a header, or count them from 1: task.columns={text: 2, label: 1}."
         )
     return UsedColumns(texts, label, given.language, by_name=False)
+
+
+def _fits_bare_table(like: UsedColumns, table: Table) -> bool:
+    return not like.by_name and max(map(int, (*like.texts, like.label or 0))) == len(table.columns)
+
+
+def _is_cola(table: Table, sample: Sequence[Record]) -> bool:
+    return len(table.columns) == 4 and set(_cells(sample, "2")) <= {"0", "1"}
+
+
+def _are_numbers(sample: Sequence[Record], column: str) -> bool:
+    return all(map(NUMBER.fullmatch, _cells(sample, column)))
 
 
 def _is_like_classes(cells: Sequence[str]) -> bool:

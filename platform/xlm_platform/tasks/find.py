@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from xlm_models.errors import UserError
 from xlm_platform.corpus.files.listing import Listed, list_files
 from xlm_platform.corpus.files.meaning import Evidence, Meaning, is_beside_the_data, meanings
+from xlm_platform.corpus.files.names import file_name
 from xlm_platform.languages.codes import check_code, is_surely_a_code
 from xlm_platform.output.quoting import shown
 from xlm_platform.settings.base import Source
@@ -64,17 +65,14 @@ def find_task_files(settings: TaskData) -> TaskFiles:
 
 def _files_of(source: Source, key: str, passed_over: dict[str, str]) -> list[SplitFile]:
     """List one source's files. `key` is the setting that names it: `data`, or a split."""
-    listed = [file for file in list_files(source.path, f"task.{key}") if not is_beside_the_data(file)]
-    readable = [file for file, meaning in zip(listed, meanings(listed), strict=True) if _is_readable(file, meaning)]
-    described = list(zip(readable, meanings(readable), strict=True))
+    described = _readable_files(source, key)
     names_splits = any(meaning.split for _, meaning in described)
     files = []
     for file, meaning in described:
         is_chosen = key != "data" and (file.matched or not names_splits)
         split = key if is_chosen else meaning.split
         if split in SPLITS and key in ("data", split):
-            language = source.language or meaning.language or meaning.above
-            check_code(language or "", f"The path of {file.location}")
+            language = _language(file, meaning, source)
             files.append(SplitFile(file, meaning, source, split, language, meaning.subset, is_chosen and file.matched))
         elif split == "eval":
             passed_over[file.location.name] = "it could be dev or test: name it in task.dev or task.test"
@@ -86,27 +84,51 @@ def _files_of(source: Source, key: str, passed_over: dict[str, str]) -> list[Spl
     return _without_originals(files, passed_over)
 
 
-def _is_readable(file: Listed, meaning: Meaning) -> bool:
-    return file.named or (meaning.name.suffix.lower() in SUFFIXES and meaning.name.stem not in _DESCRIPTIONS)
+def _readable_files(source: Source, key: str) -> list[tuple[Listed, Meaning]]:
+    listed = list_files(source.path, f"task.{key}")
+    readable = [file for file in listed if _is_readable(file) and not is_beside_the_data(file)]
+    return list(zip(readable, meanings(readable), strict=True))
+
+
+def _language(file: Listed, meaning: Meaning, source: Source) -> str | None:
+    language = source.language or meaning.language or meaning.above
+    return language and check_code(language, f"The path of {file.location}")
+
+
+def _is_readable(file: Listed) -> bool:
+    name = file_name(file.location.base_name)
+    return file.named or (name.suffix.lower() in SUFFIXES and name.stem not in _DESCRIPTIONS)
 
 
 def _without_originals(files: Sequence[SplitFile], passed_over: dict[str, str]) -> list[SplitFile]:
     """Leave out what a task's files were made from, which GLUE keeps in subfolders or under other suffixes."""
-    plain = [found for found in files if not found.meaning.name.stem]
-    plain_slots = {(found.file.folders, found.split, found.language) for found in plain}
-    plain_suffixes = {found.meaning.name.suffix for found in plain}
-    is_all_at_the_top = any(found.split == "train" and not found.file.folders for found in plain)
-    splits_at_the_top = {found.split for found in files if not found.file.folders}
+    plain_suffixes = defaultdict(set)  # Of the files that are called just train, dev or test.
+    for found in files:
+        if not found.meaning.name.stem:
+            plain_suffixes[found.file.folders, found.split, found.language].add(found.meaning.name.suffix)
+    settled_splits = _splits_at_the_top(files)
     kept = []
     for found in files:
-        is_deeper = is_all_at_the_top and found.file.folders and found.split in splits_at_the_top
-        is_beside = (found.file.folders, found.split, found.language) in plain_slots
-        is_of_another_kind = is_beside and found.meaning.name.suffix not in plain_suffixes
-        if not found.file.matched and ((is_deeper and not found.is_surely_its_language) or is_of_another_kind):
+        beside = plain_suffixes.get((found.file.folders, found.split, found.language))
+        has_another_suffix = beside and found.meaning.name.stem and found.meaning.name.suffix not in beside
+        is_below = found.split in settled_splits and _is_in_a_subfolder_of_no_language(found)
+        if (is_below or has_another_suffix) and not found.file.matched:
             passed_over[found.location.name] = f"a file with a plainer path holds {found.split}"
         else:
             kept.append(found)
     return kept
+
+
+def _splits_at_the_top(files: Sequence[SplitFile]) -> set[str]:
+    """Return the splits that lie in the task's own folder, if a file called just train does."""
+    at_the_top = [found for found in files if not found.file.folders]
+    has_plain_train = any(found.split == "train" and not found.meaning.name.stem for found in at_the_top)
+    return {found.split for found in at_the_top} if has_plain_train else set()
+
+
+def _is_in_a_subfolder_of_no_language(found: SplitFile) -> bool:
+    is_named_by_its_folder = found.file.folders == (found.language,)
+    return bool(found.file.folders) and not (found.is_surely_its_language or is_named_by_its_folder)
 
 
 def _named_by_its_folder(found: SplitFile, files: Sequence[SplitFile]) -> SplitFile:

@@ -9,6 +9,7 @@ from xlm_models.errors import UserError
 from xlm_platform.languages.codes import check_code
 from xlm_platform.output.quoting import quoted
 from xlm_platform.tables.table import ABSENT, Record, Table, value_of
+from xlm_platform.tasks.columns import COLA
 from xlm_platform.tasks.examples import Example, TaskFile, UsedColumns
 
 NO_LABEL = "rows with no label, left out"
@@ -24,7 +25,6 @@ _METRIC_OF_CLASSES: dict[tuple[str, ...], str] = {
     ("not_equivalent", "equivalent"): "f1",
     ("not_duplicate", "duplicate"): "f1",
 }
-_COLA = UsedColumns(("4",), "2", by_name=False)
 
 
 def read_examples(table: Table, sample: Sequence[Record], columns: UsedColumns) -> TaskFile:
@@ -32,8 +32,7 @@ def read_examples(table: Table, sample: Sequence[Record], columns: UsedColumns) 
     if columns.label is None:
         return TaskFile(remarks=Counter({NO_LABEL: sum(1 for _ in table.rows(table.columns[:1]))}))
     used = [*columns.texts, columns.label, *filter(None, [columns.language])]
-    if repeated := [name for name in used if table.columns.count(name) > 1]:
-        raise UserError(f"{table.location} has two columns called {quoted(repeated[0])}. Rename one.")
+    _refuse_repeated_names(table, used)
     is_tagging = isinstance(value_of(sample[0], columns.texts[0]), list)
     reader = _RowReader(table, columns.texts, columns.label)
     read_row = reader.tagged if is_tagging else reader.labelled
@@ -46,18 +45,31 @@ def read_examples(table: Table, sample: Sequence[Record], columns: UsedColumns) 
         raise UserError(f"Most rows of {table.location} have no text under {' or '.join(map(quoted, columns.texts))}.")
     for code in by_language:
         check_code(code, f"The column {columns.language} of {table.location}")
-    label_name = columns.label.lower()
-    kind: TaskKind = "tagging" if is_tagging else "regression" if label_name == "score" else "classification"
-    metric = "matthews" if columns == _COLA else _METRIC_OF_COLUMN.get(label_name)
     return TaskFile(
         by_language=dict(by_language),
-        kind=kind,
-        metric=metric or _METRIC_OF_CLASSES.get(reader.class_names),
+        kind="tagging" if is_tagging else _kind(columns.label),
+        metric=_metric(columns, reader.class_names),
         columns=columns,
         class_names=reader.class_names,
         first_places=reader.first_places,
         remarks=reader.remarks + table.remarks,
     )
+
+
+def _refuse_repeated_names(table: Table, used: Sequence[str]) -> None:
+    for name in used:
+        if table.columns.count(name) > 1:
+            raise UserError(f"{table.location} has two columns called {quoted(name)}. Rename one.")
+
+
+def _kind(label_column: str) -> TaskKind:
+    return "regression" if label_column.lower() == "score" else "classification"
+
+
+def _metric(columns: UsedColumns, class_names: tuple[str, ...]) -> str | None:
+    if columns == COLA:
+        return "matthews"
+    return _METRIC_OF_COLUMN.get((columns.label or "").lower()) or _METRIC_OF_CLASSES.get(class_names)
 
 
 def _language(table: Table, record: Record, column: str, number: int) -> str:

@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -112,11 +112,11 @@ def _needed(files: Sequence[SplitFile], settings: TaskData) -> set[str]:
     if source and settings.languages and not absent(settings.languages, codes):
         wanted = set(chosen([source, *settings.languages], codes))
     wanted_for_training = {source} if source and settings.protocol == "cross-lingual" else wanted
-    return {
-        found.location.name
-        for found in files
-        if found.language is None or found.language in (wanted_for_training if found.split == "train" else wanted)
-    }
+
+    def is_needed(found: SplitFile) -> bool:
+        return found.language is None or found.language in (wanted_for_training if found.split == "train" else wanted)
+
+    return {found.location.name for found in filter(is_needed, files)}
 
 
 def _is_variant(found: SplitFile, files: Sequence[SplitFile]) -> bool:
@@ -159,7 +159,7 @@ def _sort_by_language(splits: Splits, settings: TaskData) -> None:
     parts: dict[str, dict[str, list[Part]]] = {split: defaultdict(list) for split in SPLITS}
     spellings = _usual_spellings(splits)
     for file in splits.files:
-        by_spelling = defaultdict(list)
+        by_spelling: Split = defaultdict(list)
         for code, examples in _by_language(file, splits, settings).items():
             by_spelling[spellings.get(code, code)] += examples
         for code, examples in by_spelling.items():
@@ -207,14 +207,18 @@ def _by_language(file: ReadFile, splits: Splits, settings: TaskData) -> Split:
     )
 
 
+def _are_all_other_than_english(codes: Iterable[str]) -> bool:
+    named = [base_language(code) for code in codes if code != _UNNAMED]
+    return bool(named) and "en" not in named
+
+
 def _name_the_unnamed(parts: dict[str, dict[str, list[Part]]], settings: TaskData, notes: list[str]) -> None:
     """Take files that name no language for the source language, unless that would join them to another."""
     unnamed = [part for by_language in parts.values() for part in by_language.get(_UNNAMED, ())]
     if not unnamed:
         return
     source = settings.source or DEFAULT_SOURCE
-    trained = [code for code in parts["train"] if code]
-    is_source_in_doubt = not settings.source and trained and "en" not in map(base_language, trained)
+    is_source_in_doubt = not settings.source and _are_all_other_than_english(parts["train"])
     for by_language in parts.values():
         nameless = by_language.pop(_UNNAMED, None)
         if nameless and (is_source_in_doubt or matching(source, by_language)):

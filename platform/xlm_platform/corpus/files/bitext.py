@@ -79,17 +79,13 @@ def _with_aliases(corpus: RawFile, data: Data) -> RawFile:
 
 def _recognise(file: Listed, source: Bitext, sides: Sides, known: Collection[str]) -> RawFile | None:
     suffix = file_name(file.location.base_name).suffix
-    pairs = pairs_in_path(file, {*known, *(source.languages or ())})
-    is_called_by_its_pair = bool(pairs) and suffix in ("", "-".join(pairs[0])) and _has_pair_in_name(file, pairs[0])
-    if source.languages:
-        same = [_as_asked(pair, source.languages, suffix) for pair in pairs]
-        if pairs and not any(same) and not file.named:
-            return None  # It is another pair's file.
-        pairs = [pair for pair in same if pair] or [source.languages]
-    if pair := next((pair for pair in pairs if suffix in pair), None) or _pair_of_suffixes(suffix, sides, source):
+    pairs = _possible_pairs(file, source, known)
+    if source.languages and not pairs:
+        return None
+    pair = next((pair for pair in pairs if suffix in pair), None) or _pair_of_suffixes(suffix, sides, source)
+    if pair:
         return _two_files(file, pair, sides, source)
-    is_table = suffix.lower() in TABLE_SUFFIXES and file.location.base_name not in _DESCRIPTIONS
-    if not (is_table or is_called_by_its_pair or (file.named and pairs)):
+    if not _is_a_table(file, pairs):
         return None
     if len(pairs) > 1:
         raise UserError(f"The name of {file.location} does not tell its two languages. {HOW_TO_NAME_BITEXT}")
@@ -97,8 +93,22 @@ def _recognise(file: Listed, source: Bitext, sides: Sides, known: Collection[str
     return _table(file, pair, source) if pair else None
 
 
-def _has_pair_in_name(file: Listed, pair: Pair) -> bool:
-    return "-".join(pair) in file.location.base_name
+def _possible_pairs(file: Listed, source: Bitext, known: Collection[str]) -> list[Pair]:
+    """Return the pairs that the path could mean. A source's own pair does not hold for another pair's file."""
+    in_path = pairs_in_path(file, {*known, *(source.languages or ())})
+    if not source.languages:
+        return in_path
+    suffix = file_name(file.location.base_name).suffix
+    agreeing = [asked for pair in in_path if (asked := _as_asked(pair, source.languages, suffix))]
+    return agreeing if agreeing or (in_path and not file.named) else [source.languages]
+
+
+def _is_a_table(file: Listed, pairs: Sequence[Pair]) -> bool:
+    """Tell by the suffix, or by a name that is nothing but the pair, as NLLB's are."""
+    name = file_name(file.location.base_name)
+    if name.suffix.lower() in TABLE_SUFFIXES:
+        return file.location.base_name not in _DESCRIPTIONS
+    return any(file.named or "-".join(pair) == (name.suffix or name.stem) for pair in pairs)
 
 
 def _as_asked(pair: Pair, asked: Pair, suffix: str) -> Pair | None:

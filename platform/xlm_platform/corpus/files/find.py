@@ -99,14 +99,16 @@ def refuse_twins(codes: Sequence[str], data: Data) -> None:
     """Refuse codes that differ only as sw and SW do, unless data.aliases has decided."""
     for spellings in twins(set(codes) - set(data.aliases)):
         usual = min(spellings, key=lambda code: (len(code), not code[0].islower()))
-        other = next(code for code in spellings if code != usual)
-        raise UserError(f"The text has the languages {', '.join(map(quoted, spellings))}. {alias_advice(other, usual)}")
+        others = [code for code in spellings if code != usual]
+        raise UserError(
+            f"The text has the languages {', '.join(map(quoted, spellings))}. {alias_advice(others, usual)}"
+        )
 
 
-def alias_advice(code: str, same: str) -> str:
-    as_one = f"data.aliases={{{code}: {same}}}"
-    apart = f"data.aliases={{{code}: {code}}}"
-    return f"Make them one with {as_one}, or keep them apart with {apart}."
+def alias_advice(codes: Sequence[str], same: str) -> str:
+    as_one = ", ".join(f"{code}: {same}" for code in codes)
+    apart = ", ".join(f"{code}: {code}" for code in codes)
+    return f"Make them one with data.aliases={{{as_one}}}, or keep them apart with data.aliases={{{apart}}}."
 
 
 def no_text(file: Location, language: str) -> UserError:

@@ -101,6 +101,10 @@ def _by_name(table: Table, paths: Sequence[str], languages: Sequence[str]) -> li
         return [path or rest[0] for path in found]
     if any(found):
         return [path for path in found if path]
+    return _source_and_target(table)
+
+
+def _source_and_target(table: Table) -> list[str]:
     for sides in _SIDES:
         columns = [column for side in sides if (column := table.column(side))]
         if len(columns) == 2:

@@ -50,12 +50,21 @@ def gather(found: Found, read: Mapping[str, Read], data: Data) -> dict[Key, Gath
     _check_languages(found, data, in_tables, text, parallel)
     _check_spellings(data, [code for (code,) in text], {code for key in parallel for code in key})
     _check_valid(valid, text)
-    if data.max_languages and len(text) > data.max_languages:
-        largest_first = sorted(text, key=lambda key: -text[key].text.size)
-        kept = _spread_over_sizes(largest_first)[: data.max_languages]
-        text = {key: merged for key, merged in text.items() if key in kept}
-        parallel = {key: merged for key, merged in parallel.items() if all((code,) in kept for code in key)}
+    if data.max_languages:
+        text, parallel = _fewer_languages(text, parallel, data.max_languages)
     return _languages(text, valid, data) | _pairs(parallel, found)
+
+
+def _fewer_languages(
+    text: dict[Key, Merged], parallel: dict[Key, Merged], most: int
+) -> tuple[dict[Key, Merged], dict[Key, Merged]]:
+    if len(text) <= most:
+        return text, parallel
+    largest_first = sorted(text, key=lambda key: -text[key].text.size)
+    kept = _spread_over_sizes(largest_first)[:most]
+    text = {key: merged for key, merged in text.items() if key in kept}
+    parallel = {key: merged for key, merged in parallel.items() if all((code,) in kept for code in key)}
+    return text, parallel
 
 
 def _languages(text: Mapping[Key, Merged], valid: Mapping[Key, Merged], data: Data) -> dict[Key, Gathered]:
@@ -108,7 +117,7 @@ def _check_spellings(data: Data, in_text: Sequence[str], in_bitext: set[str]) ->
     """Refuse two codes that seem to mean one language, unless data.aliases has decided."""
     for code in sorted(in_bitext.difference(in_text, data.aliases)):
         if same := matching(code, in_text):
-            raise UserError(f"The bitext has {code} and the text has {same}. {alias_advice(code, same)}")
+            raise UserError(f"The bitext has {code} and the text has {same}. {alias_advice([code], same)}")
     refuse_twins(in_text, data)
 
 
