@@ -263,7 +263,7 @@ def test_protocols_seeds_and_a_baseline_of_another_kind(pretrained, bert, tmp_pa
 
 def test_a_collapse_is_said_plainly(pretrained, tmp_path):
     write_files(tmp_path / "task", {"train.tsv": ["a\tx"] * 30 + ["a\ty"] * 2, "test.tsv": ["a\tx", "a\ty"]})
-    _, outcomes, dataset = tuned(job_for(tmp_path, pretrained("xlm-r")))
+    _, outcomes, dataset = tuned(job_for(tmp_path, pretrained("xlm-r"), "task.overlap=keep"))
     assert "collapsed to one class: it answers x to everything" in table_of(outcomes, dataset).warnings[0]
 
 

@@ -222,7 +222,7 @@ def _without_header(
     rest = _other_columns(table, sample, (*given.texts, given.label, given.language))
     label = given.label or _label_at_an_end(sample, rest or table.columns)
     texts = given.texts or tuple(name for name in rest if name != label and not _are_numbers(sample, name))
-    is_in_doubt = not given.texts and len(texts) == 2 and _is_like_classes(_cells(sample, texts[1]))
+    is_in_doubt = not given.texts and _has_classes_among(texts, sample)
     if len(texts) not in (1, 2) or is_in_doubt:
         raise UserError(
             f"{table.location} has no header, and its {len(table.columns)} columns are in no known layout. "
@@ -243,8 +243,9 @@ def _are_numbers(sample: Sequence[Record], column: str) -> bool:
     return all(map(NUMBER.fullmatch, _cells(sample, column)))
 
 
-def _is_like_classes(cells: Sequence[str]) -> bool:
-    """Tell whether a column holds a few single words, again and again."""
+def _has_classes_among(texts: Sequence[str], sample: Sequence[Record]) -> bool:
+    """Tell whether the second text of what seems a pair is a few single words, again and again."""
+    cells = _cells(sample, texts[1]) if len(texts) == 2 else []
     distinct = set(cells)
     return 1 < len(distinct) <= len(cells) / 2 and all(
         re.fullmatch(r"[\w-]{1,15}", cell, re.ASCII) for cell in distinct
