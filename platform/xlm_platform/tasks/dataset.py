@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -60,14 +61,16 @@ def dataset_of(splits: Splits, settings: TaskData) -> Dataset:
     findings = Findings(notes=_notes_on_files(splits))
     first = splits.first or TaskFile()
     source, train, dev, test = _chosen_splits(splits, settings, findings)
-    kind = settings.kind or _kind(first, train)
-    changes = label_changes(labels_in(train, dev, test), kind, settings, findings.notes)
-    train, dev, test = (relabelled(split, changes) for split in (train, dev, test))
+    trained = labels_in(train)
+    kind = settings.kind or _kind(first, trained)
+    if changes := label_changes(trained + labels_in(dev, test), kind, settings, findings.notes):
+        train, dev, test = (relabelled(split, changes) for split in (train, dev, test))
+        trained = labels_in(train)
     if source not in train or not test:
         raise UserError("task.drop_labels leaves no examples to train on or to score.")
     class_names = [name for label in first.class_names if (name := changes.get(label, label))]
-    task = task_of(kind, train, [dev, test], list(dict.fromkeys(class_names)))
-    _check_labels(task, train, [dev, test], splits, settings, findings)
+    task = task_of(kind, trained, [dev, test], list(dict.fromkeys(class_names)))
+    _check_labels(task, trained, [dev, test], splits, settings, findings)
     metric = settings.metric or (first.metric if kind == first.kind else None) or metrics_for(task)[0]
     if metric not in metrics_for(task) and not findings.faults:
         raise UserError(f"task.metric is {metric}, and this task has {', '.join(metrics_for(task))}.")
@@ -153,18 +156,17 @@ def _source(train: Split, settings: TaskData) -> str:
     raise UserError(f"The task has no training examples in {settings.source or 'English'}. {advice}")
 
 
-def _kind(first: TaskFile, train: Split) -> TaskKind:
-    if first.kind == "classification" and are_scores(labels_in(train)):
+def _kind(first: TaskFile, trained: Counter[str]) -> TaskKind:
+    if first.kind == "classification" and are_scores(trained):
         return "regression"
     return first.kind
 
 
 def _check_labels(
-    task: Task, train: Split, scored: Sequence[Split], splits: Splits, settings: TaskData, findings: Findings
+    task: Task, trained: Counter[str], scored: Sequence[Split], splits: Splits, settings: TaskData, findings: Findings
 ) -> None:
     if task.kind == "regression":
         return
-    trained = labels_in(train)
     if task.kind == "tagging" and settings.metric != "accuracy":
         checks.check_tags(trained + labels_in(*scored), splits.place_of, findings)
     if task.kind == "classification" and not settings.kind and (doubt := doubt_about_classes(trained)):

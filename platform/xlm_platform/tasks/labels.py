@@ -45,8 +45,6 @@ def label_changes(counts: Counter[str], kind: TaskKind, settings: TaskData, note
 
 def relabelled(split: Split, changes: Changes) -> Split:
     """Apply the changes. A language with no example left is left out."""
-    if not changes:
-        return split
     changed = defaultdict(list)
     for code, examples in split.items():
         for texts, old in examples:
@@ -63,24 +61,23 @@ def are_scores(labels: Collection[str]) -> bool:
     return not all(float(label).is_integer() for label in labels)
 
 
-def task_of(kind: TaskKind, train: Split, others: Sequence[Split], class_names: Sequence[str]) -> Task:
+def task_of(kind: TaskKind, trained: Counter[str], others: Sequence[Split], class_names: Sequence[str]) -> Task:
     """Return the task with its labels: in the order that the files give them, else by value, else by spelling."""
     if kind == "regression":
-        for label in labels_in(train, *others):
+        for label in trained + labels_in(*others):
             if not NUMBER.fullmatch(label):
                 raise UserError(f"The task is regression, and its label {quoted(label)} is no number such as 3.5.")
         return Task(kind, ("score",))
-    found = labels_in(train)
-    if kind == "classification" and not 2 <= len(found) <= MAX_LABELS:
+    if kind == "classification" and not 2 <= len(trained) <= MAX_LABELS:
         raise UserError(
-            f"The training examples have {len(found):,} labels, such as {quoted(min(found))}. Check "
+            f"The training examples have {len(trained):,} labels, such as {quoted(min(trained))}. Check "
             "task.columns.label. If they are scores, set task.kind=regression."
         )
-    if found.keys() <= set(class_names):
+    if trained.keys() <= set(class_names):
         return Task(kind, tuple(class_names))
-    if all(map(NUMBER.fullmatch, found)):
-        return Task(kind, tuple(sorted(found, key=float)))
-    return Task(kind, tuple(sorted(found)))
+    if all(map(NUMBER.fullmatch, trained)):
+        return Task(kind, tuple(sorted(trained, key=float)))
+    return Task(kind, tuple(sorted(trained)))
 
 
 def doubt_about_classes(labels: Collection[str]) -> str | None:
