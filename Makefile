@@ -51,6 +51,7 @@ $(BIN)/python:
 
 .venv/xlm .venv/dev: .venv/fastbpe
 
+# seqeval, of the `dev` extra, builds only in an environment of its own, which --use-pep517 gives it.
 .venv/demo .venv/xlm .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[$(@F)]'
+	$(INSTALL) --use-pep517 --editable '.[$(@F)]'
 	touch $@
