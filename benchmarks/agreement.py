@@ -11,7 +11,7 @@ from scipy import stats
 from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.losses import bits_per_byte
 from xlm_platform.evaluate.spans import choose_spans
-from xlm_platform.evaluate.transfer import retrieval, usual_layer
+from xlm_platform.evaluate.transfer import default_layer, retrieval
 from xlm_platform.models.load import load_model
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     print("| model | language | bits per byte | retrieval |\n|---|---|--:|--:|")
     for name in arguments.models:
         model = load_model(name)
-        found = retrieval(model, aligned, usual_layer(model))
+        found = retrieval(model, aligned, default_layer(model))
         results.append({code: (bits_per_byte(model, spans[code], code), found[code]["accuracy"]) for code in aligned})
         for code, (bits, accuracy) in results[-1].items():
             print(f"| {name} | {code} | {bits:.3f} | {accuracy:.1%} |", flush=True)

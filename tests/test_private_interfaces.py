@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import xlm_platform
-from xlm_platform.runtime.embedded import close_to_the_outside
+from xlm_platform.runtime.embedded import restrict_to_loopback
 from xlm_platform.tracking import database
 
 OUR_SOURCE = "".join(path.read_text(encoding="utf-8") for path in Path(xlm_platform.__file__).parent.rglob("*.py"))
@@ -107,7 +107,7 @@ def test_ray_knows_each_variable_that_we_name(ray_source, variable):
 
 def test_our_variables_keep_ray_closed(tmp_path):
     with ExitStack() as stack:
-        close_to_the_outside(stack, str(tmp_path))
+        restrict_to_loopback(stack, str(tmp_path))
         variables = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
     done = subprocess.run([sys.executable, "-c", IS_CLOSED], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

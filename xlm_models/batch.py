@@ -55,7 +55,7 @@ def padded(rows: Sequence[Sequence[Any]], value: Any) -> np.ndarray:
     return np.array([list(row) + [value] * (longest - len(row)) for row in rows])
 
 
-def in_groups(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
+def length_batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
     """Yield the rows' indices, longest first, in groups that hold about `tokens` tokens when padded."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0

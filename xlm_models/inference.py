@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xlm_models.batch import Inputs, in_groups, padded
+from xlm_models.batch import Inputs, length_batches, padded
 from xlm_models.errors import UserError
 from xlm_models.huggingface.folder import load_folder
 from xlm_models.long_texts import encode_starts, most_characters
@@ -109,7 +109,7 @@ class Pretrained:
             raise UserError(f"The model has no layer {layer}. Choose from 0 (the embeddings) to {config.layers}.")
         rows = self._rows_to_embed(list(texts), truncate)
         vectors = np.empty((len(rows), config.width), np.float32)
-        for group in in_groups(list(map(len, rows)), BATCH_TOKENS):
+        for group in length_batches(list(map(len, rows)), BATCH_TOKENS):
             inputs = self.inputs([rows[index] for index in group], lang)
             states = self.model.encoder(inputs, layer)  # [B, L, W]
             real = inputs.tokens != self.tokenizer.ids.pad  # [B, L]
@@ -160,7 +160,7 @@ class Pretrained:
     def _answers(self, model: TaskModel, windows: Sequence[Window], lang: str | None) -> list[list[Any]]:
         """Return the model's answers for each window, one for each position that the window asks about."""
         answers: list[list[Any]] = [[] for _ in windows]
-        for group in in_groups([len(window.tokens) for window in windows], BATCH_TOKENS):
+        for group in length_batches([len(window.tokens) for window in windows], BATCH_TOKENS):
             inputs = self.inputs([windows[index].tokens for index in group], lang)
             positions = torch.tensor(padded([windows[index].answers for index in group], 0), device=model.device)
             logits = model.logits(replace(inputs, positions=positions))

@@ -15,7 +15,7 @@ _LANGUAGES = "encoder.embeddings.languages"
 _OUTPUT_BIAS = "head.bias"
 
 
-def carry_over(
+def resize_tensors(
     tensors: dict[str, Tensor], old: EncoderConfig, new: EncoderConfig, sources: Sequence[Sequence[int]] | None = None
 ) -> dict[str, Tensor]:
     """Fit the weights, or the optimizer's state, to the new config. The state's keys are PARAMETER/KIND.

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from xlm_models.errors import UserError
 from xlm_platform.corpus.manifest import Corpus
-from xlm_platform.corpus.prepare import Unchanged
+from xlm_platform.corpus.prepare import CorpusShortcut
 from xlm_platform.corpus.provenance import SourcedCorpus
 from xlm_platform.models.checkpoint import Checkpoints
 from xlm_platform.models.run_record import RunRecord
 from xlm_platform.search.records import SearchRecord
 from xlm_platform.storage.cache import RECORDS, Cache, bulk_paths, record_folder
 from xlm_platform.storage.layout import CORPORA, CORPUS, LOGS, PREPARED, PRETRAINING, SEARCH
-from xlm_platform.storage.lease import exclusively, is_held
+from xlm_platform.storage.lease import hold_lease, is_held
 from xlm_platform.storage.location import Location
 
 
@@ -44,7 +44,7 @@ def clean(storage: Location, remove: bool, force: bool = False) -> Unused:
         raise UserError(f"{storage} holds no prepared data. Give the job file or its storage folder.")
     if not remove:
         return _sweep(storage, cache, remove=False, force=force)
-    with exclusively(cache.root):  # No command begins to use the data meanwhile.
+    with hold_lease(cache.root):  # No command begins to use the data meanwhile.
         _refuse_while_preparing(storage)
         return _sweep(storage, cache, remove=True, force=force)
 
@@ -134,7 +134,7 @@ def _only_copies(cache: Cache, corpora: dict[str, Corpus]) -> dict[str, str]:
         corpus.digest: "an earlier release prepared it, and did not note from what" for corpus in corpora.values()
     }
     can_be_made_again = set()
-    for shortcut in cache.all(Unchanged).values():
+    for shortcut in cache.all(CorpusShortcut).values():
         if shortcut.corpus not in corpora or not shortcut.sources:
             continue
         digest = corpora[shortcut.corpus].digest

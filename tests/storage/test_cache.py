@@ -11,12 +11,12 @@ from xlm_platform.corpus.held_out import HeldOut
 from xlm_platform.corpus.ingest.bundles import Fingerprints
 from xlm_platform.corpus.ingest.one_file import Ingested, Round
 from xlm_platform.corpus.manifest import Corpus, Vocabulary
-from xlm_platform.corpus.prepare import Unchanged
+from xlm_platform.corpus.prepare import CorpusShortcut
 from xlm_platform.corpus.text_shards import TextShard
 from xlm_platform.storage.cache import Cache
 from xlm_platform.storage.location import FORMAT_VERSION, Location
 
-KINDS = [Corpus, Fingerprints, HeldOut, Ingested, Round, TextShard, TokenShard, Unchanged, Vocabulary]
+KINDS = [Corpus, Fingerprints, HeldOut, Ingested, Round, TextShard, TokenShard, CorpusShortcut, Vocabulary]
 FOLDERS = {kind.RECORD_FOLDER for kind in KINDS}
 
 

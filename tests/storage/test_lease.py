@@ -14,7 +14,7 @@ import pytest
 
 from xlm_models.errors import UserError
 from xlm_platform.storage import lease
-from xlm_platform.storage.lease import exclusively, is_held
+from xlm_platform.storage.lease import hold_lease, is_held
 from xlm_platform.storage.location import Location
 
 OWNER = """
@@ -23,7 +23,7 @@ from xlm_platform.storage import lease
 from xlm_platform.storage import location
 
 lease.BEAT_SECONDS = 0.02
-with lease.exclusively(location.Location.of(sys.argv[1])) as held:
+with lease.hold_lease(location.Location.of(sys.argv[1])) as held:
     print("held", flush=True)
     for _ in sys.stdin:
         print(held.is_ours(), flush=True)
@@ -60,14 +60,14 @@ def test_without_a_shared_lock_the_living_are_respected_and_the_dead_give_way(fo
     with owner_of(folder) as owner:
         monkeypatch.setattr(lease, "BEAT_SECONDS", 1.0)
         assert is_held(folder)
-        with pytest.raises(UserError, match="Another command is at work"), exclusively(folder):
+        with pytest.raises(UserError, match="Another command is at work"), hold_lease(folder):
             pass
         print(file=owner.stdin, flush=True)
         assert owner.stdout.readline() == "True\n"
         owner.kill()
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
     assert not is_held(folder)
-    with exclusively(folder) as taken:
+    with hold_lease(folder) as taken:
         assert taken.is_ours()
 
 
@@ -77,7 +77,7 @@ def test_on_an_ordinary_disk_nobody_waits(folder, capsys):
         owner.kill()
     assert (folder / "lease.json").exists()
     assert not is_held(folder)
-    with exclusively(folder) as taken:
+    with hold_lease(folder) as taken:
         assert taken.is_ours()
     (folder / "lease.json").write(b'{"version": 1, "owner": "a killed command", "number": 0}')
     assert not is_held(folder)
@@ -99,7 +99,7 @@ def test_one_who_is_asking_misleads_nobody(folder, monkeypatch):
             asking.set()
             assert met.wait(60)
 
-    with exclusively(folder) as killed:
+    with hold_lease(folder) as killed:
         pass
     killed.beat(9)
     monkeypatch.setattr(fcntl, "flock", flock_that_holds_up_the_first)
@@ -107,7 +107,7 @@ def test_one_who_is_asking_misleads_nobody(folder, monkeypatch):
         first_answer = thread.submit(is_held, folder)
         assert asking.wait(60)
         assert not is_held(folder)
-        with exclusively(folder):
+        with hold_lease(folder):
             assert met.is_set()
             assert is_held(folder)
         assert not first_answer.result()

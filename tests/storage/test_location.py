@@ -14,7 +14,7 @@ from tests.corpus.helpers import here
 from tests.train.helpers import final_weights, finished, losses
 from xlm_models.errors import UserError
 from xlm_platform import api
-from xlm_platform.storage.lease import Beat, exclusively
+from xlm_platform.storage.lease import Beat, hold_lease
 from xlm_platform.storage.location import Location
 from xlm_platform.train.planning.inputs import RunInputs
 
@@ -110,7 +110,7 @@ def test_a_lease_that_is_rewritten_while_it_is_read_is_still_ours(root):
             lease.beat(rewrites.pop())
         return opened
 
-    with exclusively(root) as lease:
+    with hold_lease(root) as lease:
         racing = replace(root, filesystem=SimpleNamespace(open_input_file=open_and_rewrite))
         assert replace(lease, folder=racing).is_ours()
         assert not rewrites

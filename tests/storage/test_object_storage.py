@@ -14,7 +14,7 @@ from xlm_platform.search.records import Scoring, Trial
 from xlm_platform.search.report import WINNER, report_files
 from xlm_platform.search.space import Space
 from xlm_platform.settings.resume_rules import fixed_settings
-from xlm_platform.storage.lease import Beat, exclusively
+from xlm_platform.storage.lease import Beat, hold_lease
 from xlm_platform.storage.location import Location
 from xlm_platform.train.planning.inputs import RunInputs
 
@@ -47,7 +47,7 @@ def test_clean_removes_only_what_no_run_uses_and_only_when_told(small_job, tmp_p
     listed = api.clean(tmp_path)
     assert [(corpus.languages, corpus.vocab_size) for corpus in listed.corpora] == [(["de", "en"], 500)]
     assert files() == before
-    with exclusively(Location.of(tmp_path) / "other"), pytest.raises(UserError, match="at work"):
+    with hold_lease(Location.of(tmp_path) / "other"), pytest.raises(UserError, match="at work"):
         api.clean(tmp_path, delete=True)
 
     api.clean(tmp_path, delete=True)

@@ -22,7 +22,7 @@ from xlm_platform.launch.wire import Rank
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoints
 from xlm_platform.models.tensors import read_tensors
 from xlm_platform.storage import lease, location
-from xlm_platform.storage.lease import Beat, exclusively
+from xlm_platform.storage.lease import Beat, hold_lease
 from xlm_platform.storage.location import Location
 from xlm_platform.train.events import Measured, Progress, Saved
 from xlm_platform.train.worker import main, throughput
@@ -152,18 +152,18 @@ def folder(request, tmp_path, monkeypatch):
 
 
 def test_one_command_at_a_time_and_a_dead_one_gives_way(folder):
-    with exclusively(folder) as first:
-        with pytest.raises(UserError, match="Another command is at work"), exclusively(folder):
+    with hold_lease(folder) as first:
+        with pytest.raises(UserError, match="Another command is at work"), hold_lease(folder):
             pass
         first.check()
     first.beat(9)  # As a killed command leaves it.
-    with exclusively(folder) as second:
+    with hold_lease(folder) as second:
         assert (first.is_ours(), second.is_ours()) == (False, True)
 
 
 def test_a_command_that_was_taken_for_dead_writes_and_prunes_nothing(small_job):
     run, _ = launch(small_job("overtaken"))
-    with exclusively(run.folder) as held:
+    with hold_lease(run.folder) as held:
         events = work(run := replace(run, lease=held), None, Rank(torch.device("cpu")))
         next(event for event in events if isinstance(event, Progress) and event.step == 4)
         (run.folder / "lease.json").write_record(Beat("another", 0))

@@ -6,13 +6,13 @@ from functools import partial
 from xlm_platform.corpus.manifest import Corpus, Language, Pair, read_counts, read_held_out_lines, read_tokens
 from xlm_platform.corpus.text_shards import read_shard
 from xlm_platform.corpus.token_shards import read_token_shard, stored_bytes
-from xlm_platform.runtime.parallel_map import Map, MapStage
+from xlm_platform.runtime.parallel_map import MapStage, ParallelMap
 from xlm_platform.storage.cache import Cache, damage_from
 
 _WORTH_RAY_BYTES = 1 << 33  # One core verifies about a gigabyte a second.
 
 
-def check_corpus(cache: Cache, corpus: Corpus, parallel_map: Map, thorough: bool = False) -> None:
+def check_corpus(cache: Cache, corpus: Corpus, parallel_map: ParallelMap, thorough: bool = False) -> None:
     """Verify the small files, and the size of each token shard. A `thorough` check reads all shards too.
 
     Training does not need that, since it verifies each range of a shard when it reads it.
@@ -25,7 +25,7 @@ def check_corpus(cache: Cache, corpus: Corpus, parallel_map: Map, thorough: bool
         raise cache.damage(*damaged)
 
 
-def check_text(cache: Cache, paths: Sequence[str], parallel_map: Map) -> None:
+def check_text(cache: Cache, paths: Sequence[str], parallel_map: ParallelMap) -> None:
     """Read these text shards to verify them."""
     if damaged := _damaged_text_shards(cache, paths, parallel_map):
         raise cache.damage(*damaged)
@@ -67,7 +67,7 @@ def _shards_of_another_size(cache: Cache, corpus: Corpus) -> set[str]:
     return {path for path, size in expected.items() if sizes.get(path) != size}
 
 
-def _damaged_token_shards(cache: Cache, corpus: Corpus, parallel_map: Map) -> set[str]:
+def _damaged_token_shards(cache: Cache, corpus: Corpus, parallel_map: ParallelMap) -> set[str]:
     vocabulary = corpus.vocabulary
 
     def size(shard: tuple[str, int]) -> int:
@@ -82,7 +82,7 @@ def _damaged_token_shards(cache: Cache, corpus: Corpus, parallel_map: Map) -> se
     return _union(parallel_map(verify, _token_shards(corpus), stage))
 
 
-def _damaged_text_shards(cache: Cache, paths: Sequence[str], parallel_map: Map) -> set[str]:
+def _damaged_text_shards(cache: Cache, paths: Sequence[str], parallel_map: ParallelMap) -> set[str]:
     def verify(path: str) -> set[str]:
         return damage_from(partial(read_shard, cache, path))
 

@@ -29,7 +29,7 @@ from xlm_platform.corpus.provenance import SourcedCorpus, SourceFile, source_fil
 from xlm_platform.corpus.text_shards import Text, TextShard
 from xlm_platform.corpus.vocabulary import VocabularySample, draw_samples, learn_tokenizer, store_vocabulary
 from xlm_platform.output.console import note, some_of
-from xlm_platform.runtime.parallel_map import Map, MapStage, fill
+from xlm_platform.runtime.parallel_map import MapStage, ParallelMap, compute_missing
 from xlm_platform.settings.data import Data, Vocab
 from xlm_platform.settings.roles import Role
 from xlm_platform.storage.cache import Cache, DamagedData, key_of
@@ -41,7 +41,7 @@ _DATA_KEYS = set(Data.keys_with(Role.PREPARES)) - set(Data.keys_with(Role.PATH))
 
 
 @dataclass(frozen=True)
-class Unchanged:
+class CorpusShortcut:
     """A shortcut from the files' stamps straight to the corpus, which saves reading a record for each file."""
 
     RECORD_FOLDER: ClassVar[str] = "Unchanged"
@@ -81,7 +81,7 @@ def prepare_corpus(
     data: Data,
     vocab: Vocab,
     cache: Cache,
-    parallel_map: Map,
+    parallel_map: ParallelMap,
     given: Tokenizer | None = None,
     thorough: bool = False,
 ) -> SourcedCorpus:
@@ -104,7 +104,7 @@ def prepare_corpus(
 
 
 def _request_vocabulary(
-    found: Found, data: Data, vocab: Vocab, given: Tokenizer | None, cache: Cache, parallel_map: Map
+    found: Found, data: Data, vocab: Vocab, given: Tokenizer | None, cache: Cache, parallel_map: ParallelMap
 ) -> _VocabularyRequest:
     """Read vocab.codes, and apply vocab.trim to the `given` vocabulary."""
     if given and vocab.trim:  # Which pieces the text needs shows once it is encoded with all of them.
@@ -124,7 +124,7 @@ def _read_codes(path: str) -> list[Code]:
 
 
 def _prepare(
-    found: Found, data: Data, request: _VocabularyRequest, cache: Cache, parallel_map: Map, thorough: bool
+    found: Found, data: Data, request: _VocabularyRequest, cache: Cache, parallel_map: ParallelMap, thorough: bool
 ) -> SourcedCorpus:
     """Look the corpus up by the files' stamps, and then by their text. If neither finds it, build it."""
     vocabulary_inputs = request.key_inputs()
@@ -145,7 +145,7 @@ def _prepare(
         cache.put(corpus_key, corpus)
 
     sources = _source_files(found, read)
-    cache.put(stamps_key, Unchanged(corpus_key, sources))
+    cache.put(stamps_key, CorpusShortcut(corpus_key, sources))
     return SourcedCorpus(corpus, sources)
 
 
@@ -160,7 +160,7 @@ def _text_inputs(gathered: Mapping[Key, Gathered], data: Data) -> list[Any]:
 
 
 def _find_unchanged(cache: Cache, stamps_key: str) -> SourcedCorpus | None:
-    unchanged = cache.get(Unchanged, stamps_key)
+    unchanged = cache.get(CorpusShortcut, stamps_key)
     if not unchanged:
         return None
     corpus = cache.get(Corpus, unchanged.corpus)
@@ -181,7 +181,7 @@ def _build(
     gathered: Mapping[Key, Gathered],
     data: Data,
     request: _VocabularyRequest,
-    parallel_map: Map,
+    parallel_map: ParallelMap,
     has_bitext: bool,
 ) -> Corpus:
     """Run the stages that follow ingestion: hold out, learn the vocabulary, encode, and sum up."""
@@ -226,7 +226,9 @@ def _held_out_key(source: Gathered, data: Data) -> str:
     return key_of(text.digest, share, data.held_out_bytes, source.order)
 
 
-def _hold_out(cache: Cache, gathered: Mapping[Key, Gathered], data: Data, parallel_map: Map) -> dict[Key, HeldOut]:
+def _hold_out(
+    cache: Cache, gathered: Mapping[Key, Gathered], data: Data, parallel_map: ParallelMap
+) -> dict[Key, HeldOut]:
     def choose(source: Gathered) -> HeldOut:
         text, share = _to_hold_out(source, data)
         held_out = hold_out(cache, text, share, data.held_out_bytes, source.order)
@@ -234,11 +236,15 @@ def _hold_out(cache: Cache, gathered: Mapping[Key, Gathered], data: Data, parall
 
     cached = {key: cache.get(HeldOut, _held_out_key(source, data)) for key, source in gathered.items()}
     stage = MapStage("Holding out validation text", lambda source: source.text.size)
-    return fill(cached, lambda key: gathered[key], choose, parallel_map, stage)
+    return compute_missing(cached, lambda key: gathered[key], choose, parallel_map, stage)
 
 
 def _learn(
-    cache: Cache, gathered: Mapping[Key, Gathered], barred: Barred, request: _VocabularyRequest, parallel_map: Map
+    cache: Cache,
+    gathered: Mapping[Key, Gathered],
+    barred: Barred,
+    request: _VocabularyRequest,
+    parallel_map: ParallelMap,
 ) -> Vocabulary:
     """Sample the text, and learn the vocabulary in a single task, which on a cluster keeps that off the head."""
     # A tokenizer cannot be sent to a task, so the task gets its files, and not the request.
@@ -256,7 +262,7 @@ def _learn(
 
 
 def _encode(
-    cache: Cache, gathered: Mapping[Key, Gathered], barred: Barred, vocabulary: Vocabulary, parallel_map: Map
+    cache: Cache, gathered: Mapping[Key, Gathered], barred: Barred, vocabulary: Vocabulary, parallel_map: ParallelMap
 ) -> dict[Key, list[TokenShard]]:
     def encode(task: _ShardToEncode) -> TokenShard:
         return encode_shard(cache, task.shard, vocabulary, barred, task.keep)
@@ -277,7 +283,7 @@ def _sum_up(
     shards: Mapping[Key, list[TokenShard]],
     held_out: Mapping[Key, HeldOut],
     vocabulary: Vocabulary,
-    parallel_map: Map,
+    parallel_map: ParallelMap,
 ) -> dict[Key, Language | Pair | None]:
     def count(task: _SourceToSumUp) -> Language | Pair | None:
         return sum_up(cache, task.key, task.gathered, task.shards, task.held_out, vocabulary)

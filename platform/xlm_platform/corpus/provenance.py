@@ -10,7 +10,7 @@ from xlm_platform.corpus.files.raw_file import RawFile
 from xlm_platform.corpus.ingest.bundles import fingerprint_files
 from xlm_platform.corpus.ingest.many_files import ingest_all
 from xlm_platform.corpus.manifest import Corpus
-from xlm_platform.runtime.parallel_map import Map
+from xlm_platform.runtime.parallel_map import ParallelMap
 from xlm_platform.settings.data import Data
 from xlm_platform.storage.cache import Cache, key_of
 from xlm_platform.storage.location import Location
@@ -46,7 +46,7 @@ class SourcedCorpus:
     sources: list[SourceFile]  # Format 1 did not record them.
 
 
-class OtherText(UserError):
+class TextChanged(UserError):
     """A file does not hold the text that a corpus was made from. The message names it."""
 
 
@@ -55,8 +55,10 @@ def source_file(role: str, file: RawFile, fingerprint: str) -> SourceFile:
     return SourceFile(file.location.name, file.size, _stamp(role, file), content)
 
 
-def compare_text(stored: SourcedCorpus, found: Found, data: Data, cache: Cache, parallel_map: Map) -> list[SourceFile]:
-    """Raise OtherText unless the files that are found are those of the corpus. Some may have been moved or deleted.
+def compare_text(
+    stored: SourcedCorpus, found: Found, data: Data, cache: Cache, parallel_map: ParallelMap
+) -> list[SourceFile]:
+    """Raise TextChanged unless the files that are found are those of the corpus. Some may have been moved or deleted.
 
     Return the corpus's sources, with the names and stamps that they have now.
     """
@@ -76,14 +78,14 @@ def compare_text(stored: SourcedCorpus, found: Found, data: Data, cache: Cache, 
 
 
 def _compare_touched_files(
-    stored: Sequence[SourceFile], role: str, files: Sequence[RawFile], cache: Cache, parallel_map: Map
+    stored: Sequence[SourceFile], role: str, files: Sequence[RawFile], cache: Cache, parallel_map: ParallelMap
 ) -> list[SourceFile]:
-    """Read files whose stamps are not known, and raise OtherText unless each holds the text of a stored source."""
+    """Read files whose stamps are not known, and raise TextChanged unless each holds the text of a stored source."""
     size_by_name = {source.name: source.size for source in stored}
     for file in files:
         has_another_size = size_by_name.get(file.location.name, file.size) != file.size
         if has_another_size and file.size > _QUICK_TO_READ_BYTES:  # It is not worth a long read to make sure.
-            raise OtherText(f"{file.location} has changed")
+            raise TextChanged(f"{file.location} has changed")
 
     stored_contents = {source.content for source in stored}
     fingerprints = fingerprint_files(files, cache, parallel_map)
@@ -92,23 +94,23 @@ def _compare_touched_files(
         source = source_file(role, file, fingerprints[file.location.name])
         if source.content not in stored_contents:
             difference = "has changed" if source.name in size_by_name else "is new"
-            raise OtherText(f"{file.location} {difference}")
+            raise TextChanged(f"{file.location} {difference}")
         sources.append(source)
     return sources
 
 
 def _deleted_sources(stored: Sequence[SourceFile], present: Sequence[SourceFile]) -> list[SourceFile]:
-    """Return the stored sources that were not found. Raise OtherText if one is still there, so the job has left it."""
+    """Return the stored sources that were not found. Raise TextChanged if one is still there, so the job has left it."""
     present_contents = {source.content for source in present}
     absent = [source for source in stored if source.content not in present_contents]
     for source in absent:
         if source.is_there():
-            raise OtherText(f"{source.name} is no longer among the job's files")
+            raise TextChanged(f"{source.name} is no longer among the job's files")
     return absent
 
 
 def _compare_with_text_shards(
-    corpus: Corpus, found: Found, data: Data, cache: Cache, parallel_map: Map
+    corpus: Corpus, found: Found, data: Data, cache: Cache, parallel_map: ParallelMap
 ) -> Iterator[SourceFile]:
     """Compare the files with a corpus of format 1, which did not record its sources.
 
@@ -117,7 +119,7 @@ def _compare_with_text_shards(
     if data.languages:
         dropped = set(corpus.codes) - set(data.languages)
         if dropped:
-            raise OtherText(f"data.languages no longer has {min(dropped)}")
+            raise TextChanged(f"data.languages no longer has {min(dropped)}")
     chosen = corpus.codes if data.max_languages else data.languages  # With neither setting, all are chosen.
     known_paths = set(corpus.text_paths)
     for role, files in found.by_role.items():
@@ -125,7 +127,7 @@ def _compare_with_text_shards(
             for named_code, text in ingested.texts.items():
                 is_chosen = not chosen or _languages_of(file, named_code, data) <= set(chosen)
                 if is_chosen and not known_paths.issuperset(shard.path for shard in text.shards):
-                    raise OtherText(f"{file.location} is new or has changed")
+                    raise TextChanged(f"{file.location} is new or has changed")
             yield source_file(role, file, ingested.fingerprint)
 
 

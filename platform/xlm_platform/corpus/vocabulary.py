@@ -22,7 +22,7 @@ from xlm_platform.corpus.manifest import Vocabulary, vocabulary_digest
 from xlm_platform.corpus.normalise import cut
 from xlm_platform.corpus.temperature import temperature_shares
 from xlm_platform.corpus.text_shards import TextShard
-from xlm_platform.runtime.parallel_map import Map, MapStage
+from xlm_platform.runtime.parallel_map import MapStage, ParallelMap
 from xlm_platform.settings.data import Vocab
 from xlm_platform.storage.cache import Cache, is_intact
 
@@ -88,7 +88,7 @@ def sample_shard(
 
 
 def draw_samples(
-    cache: Cache, gathered: Mapping[Key, Gathered], barred: Barred, settings: Vocab, parallel_map: Map
+    cache: Cache, gathered: Mapping[Key, Gathered], barred: Barred, settings: Vocab, parallel_map: ParallelMap
 ) -> dict[str, VocabularySample]:
     """Sample all shards in parallel, and merge what they give by language."""
     rates = sampling_rates(gathered, settings)

@@ -9,7 +9,7 @@ from xlm_models.inference import Pretrained
 from xlm_platform.evaluate.aligned import load_aligned
 from xlm_platform.evaluate.lineage import training_texts
 from xlm_platform.evaluate.losses import text_losses
-from xlm_platform.evaluate.transfer import Results, probe, retrieval, usual_layer
+from xlm_platform.evaluate.transfer import Results, default_layer, probe, retrieval
 from xlm_platform.evaluate.unseen import unseen_texts
 from xlm_platform.models.find import find_model
 from xlm_platform.models.load import load_model
@@ -57,7 +57,7 @@ def evaluate(
 
     def scored(name: str) -> Scored:
         model = load_model(name)
-        depth = usual_layer(model) if layer is None else layer
+        depth = default_layer(model) if layer is None else layer
         results = score(model, depth)
         return Scored(None if measure == "loss" else depth, results, _means(results))
 

@@ -84,10 +84,10 @@ class QuickMeasures:
     def jobs(self, model: Pretrained) -> list[tuple[str, str, TakeMeasure]]:
         """List each measure and language, with the function that takes it."""
         from xlm_platform.evaluate.losses import sampled_bits_per_byte
-        from xlm_platform.evaluate.transfer import Probe, Retriever, usual_layer
+        from xlm_platform.evaluate.transfer import Probe, Retriever, default_layer
 
         config = model.model.config
-        layer = usual_layer(model) if self.layer is None else self.layer
+        layer = default_layer(model) if self.layer is None else self.layer
         jobs: list[tuple[str, str, TakeMeasure]] = []
         for code, spans in self.spans.items():
             can_read_language = not config.languages or code in config.languages

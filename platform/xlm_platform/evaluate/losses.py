@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xlm_models.batch import Batch, Inputs, in_groups
+from xlm_models.batch import Batch, Inputs, length_batches
 from xlm_models.errors import UserError
 from xlm_models.inference import BATCH_TOKENS, Pretrained
 from xlm_models.masking import StoredRows, make_batch
@@ -113,7 +113,7 @@ def _bits_of_spans(model: Pretrained, spans: Sequence[Span], lang: str) -> np.nd
         bits[index] = 8 * _unspelled_bytes(tokenizer, span.text, pieces)
 
     span_of_question = np.repeat(np.arange(len(spans)), piece_counts)
-    for group in in_groups([len(question.row) for question in questions], BATCH_TOKENS):
+    for group in length_batches([len(question.row) for question in questions], BATCH_TOKENS):
         answer_bits = _bits_of_answers(model, [questions[index] for index in group], lang)
         np.add.at(bits, span_of_question[group], answer_bits)
     return bits + _length_bits(piece_counts)

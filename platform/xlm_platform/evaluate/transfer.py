@@ -21,7 +21,7 @@ _PENALTIES = (1e3, 1e2, 1e1, 1.0)
 _QUERIES_AT_ONCE = 1000
 
 
-def usual_layer(model: Pretrained) -> int:
+def default_layer(model: Pretrained) -> int:
     """Return the layer two thirds of the way up, such as 8 of 12, where languages are most alike."""
     return max(1, round(2 * model.model.config.layers / 3))
 

@@ -12,7 +12,7 @@ from xlm_platform.corpus.text_shards import SIDES, read_shard
 from xlm_platform.evaluate.texts import SAMPLE_LINES, paths_of, sample_lines
 from xlm_platform.languages.codes import chosen
 from xlm_platform.output.console import note, some_of
-from xlm_platform.runtime.parallel_map import MapStage, tracked
+from xlm_platform.runtime.parallel_map import MapStage, with_progress
 from xlm_platform.settings.data import Data
 from xlm_platform.storage.cache import Cache
 
@@ -86,7 +86,7 @@ def _stored_among(candidates: Collection[int], text: TrainingText, codes: Collec
             places = wanted.searchsorted(hashes) % len(wanted)
             yield hashes[wanted[places] == hashes].tolist()
 
-    found = tracked(search(), paths, MapStage("Looking for text that was trained on"))
+    found = with_progress(search(), paths, MapStage("Looking for text that was trained on"))
     return {hashed for in_shard in found for hashed in in_shard}
 
 

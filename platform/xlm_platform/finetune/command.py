@@ -10,6 +10,7 @@ from typing import Any
 from xlm_platform.finetune.as_begun import as_it_began
 from xlm_platform.finetune.records import (
     FinetuneRecord,
+    fixed_settings,
     outcomes_in,
     pending_trials,
     settings_it_began_with,
@@ -17,7 +18,7 @@ from xlm_platform.finetune.records import (
     usable,
 )
 from xlm_platform.finetune.results import Outcome, Started, Table, TaskEvent, TaskTrial, table_of, trials_of
-from xlm_platform.job_session import at_work, tracker_beside_ray
+from xlm_platform.job_session import job_session, open_tracker
 from xlm_platform.launch.wire import Rank
 from xlm_platform.models.find import BEST, BestTrial
 from xlm_platform.models.holds import holding
@@ -25,7 +26,7 @@ from xlm_platform.output.console import note
 from xlm_platform.runtime.session import Runtime
 from xlm_platform.scores.validation import mean_of
 from xlm_platform.settings.finetuning import FinetuneJob
-from xlm_platform.settings.resume_rules import refuse_changes
+from xlm_platform.settings.resume_rules import changed_settings, refuse_changes
 from xlm_platform.storage.layout import FINETUNING
 from xlm_platform.storage.lease import Lease
 from xlm_platform.tasks.dataset import Dataset
@@ -49,13 +50,15 @@ def finetune(job: FinetuneJob) -> Finetuned:
     dataset = as_it_began(job, read_and_tell(job.task))
     dataset.check()
     trials = trials_of(job, dataset)
-    with at_work(job, FINETUNING) as (runtime, lease), holding(trial.weights for trial in trials):
-        settings = settings_it_began_with(job, dataset) | {"model.from": trials[0].identity}
+    with job_session(job, FINETUNING) as (runtime, lease), holding(trial.weights for trial in trials):
+        settings = fixed_settings(job, dataset) | {"model.from": trials[0].identity}
+        first_settings = settings_it_began_with(job, dataset)
         earlier_id = _earlier_mlflow_run(job, settings)
         pending = partial(pending_trials, folder, trials, dataset.task)
         has_work = bool(pending())
-        with tracker_beside_ray(job, earlier_id, runtime, has_work) as tracker:
-            (folder / FINETUNING).write_record(FinetuneRecord(settings, tracker.run_id, dataset.task, dataset.metric))
+        with open_tracker(job, earlier_id, runtime, has_work) as tracker:
+            record = FinetuneRecord(settings, tracker.run_id, dataset.task, dataset.metric, first_settings)
+            (folder / FINETUNING).write_record(record)
             tracker.parameters(job_parameters(job))
             if has_work:
                 with closing(_launch(job, dataset, pending, runtime, lease)) as events:
@@ -72,7 +75,7 @@ def _earlier_mlflow_run(job: FinetuneJob, settings: dict[str, Any]) -> str | Non
     if outcomes_in(job.folder):
         refuse_changes(job, stored.settings, settings)
         return stored.mlflow_run_id
-    return stored.mlflow_run_id if stored.settings == settings else None
+    return None if changed_settings(job, stored.settings, settings) else stored.mlflow_run_id
 
 
 def _launch(

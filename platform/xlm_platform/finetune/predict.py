@@ -7,7 +7,7 @@ import torch
 from torch import distributed
 
 from xlm_models import hardware
-from xlm_models.batch import IGNORED, in_groups
+from xlm_models.batch import IGNORED, length_batches
 from xlm_models.step import Step, as_tensor
 from xlm_models.tasks import TaskModel, task_loss
 from xlm_platform.finetune.batches import Row, batch_of
@@ -16,7 +16,7 @@ from xlm_platform.finetune.batches import Row, batch_of
 @torch.no_grad()
 def predict(step: Step, rows: Sequence[Row], pad: int, rank: int = 0, ranks: int = 1) -> tuple[float, list[list[str]]]:
     """Return the mean loss, and each example's labels. The ranks share the work, and all get the result."""
-    groups = in_groups([len(row.tokens) for row in rows], step.pass_tokens)
+    groups = length_batches([len(row.tokens) for row in rows], step.pass_tokens)
     share = _predict_groups(step, rows, pad, itertools.islice(groups, rank, None, ranks))
     shares = [share] * ranks
     if ranks > 1:

@@ -25,6 +25,7 @@ class FinetuneRecord:
     mlflow_run_id: str
     task: Task | None = None  # The first releases stored neither this nor the metric.
     metric: str | None = None
+    first_settings: dict[str, Any] | None = None  # `settings` as they were at first, before a release added any.
 
 
 def fixed_settings(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def fixed_settings(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:
 
 
 def settings_it_began_with(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]:
-    """Return the fixed settings as the run has stored them, if they agree with the job's, and else the job's.
+    """Return the fixed settings as the run first stored them, if they agree with the job's, and else the job's.
 
     A stopped trial knows its settings by their digest, which has to outlast a release that adds or frees one.
     """
@@ -41,7 +42,8 @@ def settings_it_began_with(job: FinetuneJob, dataset: Dataset) -> dict[str, Any]
     stored = (job.folder / FINETUNING).read_record(FinetuneRecord)
     if stored is None or not stored.settings or changed_settings(job, stored.settings, settings):
         return settings
-    return {key: value for key, value in stored.settings.items() if key != "model.from"}
+    first = stored.first_settings or stored.settings
+    return {key: value for key, value in first.items() if key != "model.from"}
 
 
 def outcomes_in(run: Location) -> dict[str, Outcome]:

@@ -11,7 +11,7 @@ from xlm_platform.finetune.earlier_names import present_names, renamed
 from xlm_platform.finetune.records import OUTCOME, unfinished
 from xlm_platform.finetune.results import Outcome
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoints, Record
-from xlm_platform.models.tensors import on_the_host, whole_tensors
+from xlm_platform.models.tensors import cpu_copies, whole_tensors
 from xlm_platform.models.writer import CheckpointWriter, guarded
 from xlm_platform.scores.validation import Scores, mean_of
 from xlm_platform.storage.lease import Lease
@@ -51,14 +51,14 @@ class TrialStore:
         candidate = BestOnDev(step, scores)
         if self.best is None or candidate.dev > self.best.dev:
             self.best = candidate
-            self.best_weights = on_the_host(self.step.model.state_dict())
+            self.best_weights = cpu_copies(self.step.model.state_dict())
 
     def save(self, done: int, rate: float) -> None:
         """Save all that the trial needs to go on from this step."""
         if not self.writes:
             return
         tensors = {
-            MODEL: on_the_host(self.step.model.state_dict()),
+            MODEL: cpu_copies(self.step.model.state_dict()),
             OPTIMIZER: self.step.state_dict(),
             _BEST_WEIGHTS: self.best_weights,
         }

@@ -84,7 +84,7 @@ def _attempt(
             if not nodes:  # There is nothing to save yet.
                 return False
             stop.listen()
-            return stop.made() or (not runtime.embedded and watcher.sees_a_change(nodes))
+            return stop.is_requested() or (not runtime.embedded and watcher.sees_a_change(nodes))
 
         try:
             yield from supervised(work, workers, runtime, should_stop)

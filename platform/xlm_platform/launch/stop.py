@@ -32,6 +32,8 @@ class StopCheck:
 
     def __call__(self) -> bool:
         ready, _ = ray.wait([self.request], timeout=0)
+        if ready:
+            ray.get(self.request)  # This raises if the actor has died, which is no request to stop.
         return bool(ready)
 
 

@@ -97,7 +97,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """The checkpoints in one folder. A running command changes them through `writer.CheckpointWriter`."""
+    """The checkpoints in one folder. New ones are written by `writer.CheckpointWriter`."""
 
     root: Location
 

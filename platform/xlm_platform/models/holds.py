@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from xlm_models.errors import UserError
 from xlm_platform.models.checkpoint import RECORD
 from xlm_platform.network.uris import is_uri
-from xlm_platform.storage.lease import exclusively, is_held
+from xlm_platform.storage.lease import hold_lease, is_held
 from xlm_platform.storage.location import Location
 
 _HOLDS = "holds"
@@ -24,7 +24,7 @@ def holding(models: Iterable[str | None]) -> Iterator[None]:
             hold = checkpoint.parent / _HOLDS / f"{checkpoint.base_name}-{uuid.uuid4().hex}"
             stack.callback(_remove, hold)
             with suppress(UserError, OSError):
-                stack.enter_context(exclusively(hold))
+                stack.enter_context(hold_lease(hold))
         yield
 
 

@@ -91,6 +91,6 @@ def read_model(checkpoint: Checkpoint) -> Model:
     return model_class(checkpoint.config).from_weights(checkpoint.config, read_tensors(checkpoint, MODEL))
 
 
-def on_the_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def cpu_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Copy the tensors to the CPU, so that training may go on changing the originals."""
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

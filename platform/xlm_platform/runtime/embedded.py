@@ -41,7 +41,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="xlm", dir=parent, ignore_cleanup_errors=True)
 
 
-def close_to_the_outside(stack: ExitStack, scratch: str) -> str:
+def restrict_to_loopback(stack: ExitStack, scratch: str) -> str:
     """Make any Ray that starts before `stack` ends listen on loopback alone, and want a token. Return the token."""
     loopback = socket.if_indextoname(1)
     token = secrets.token_hex(32)
@@ -92,7 +92,7 @@ def _sheltered_daemons(home: Path) -> AbstractContextManager[None]:
 
 def start_embedded(stack: ExitStack, scratch: str) -> None:
     """Start a Ray that ends with `stack`."""
-    close_to_the_outside(stack, scratch)
+    restrict_to_loopback(stack, scratch)
     import ray
 
     older_children = psutil.Process().children()

@@ -13,7 +13,7 @@ import psutil
 
 from xlm_models.errors import UserError
 from xlm_platform.network.uris import SQLITE, url_escaped
-from xlm_platform.runtime.embedded import close_to_the_outside, environment, scratch_folder, starting_ray
+from xlm_platform.runtime.embedded import environment, restrict_to_loopback, scratch_folder, starting_ray
 from xlm_platform.runtime.processes import kill_all, process_trees
 from xlm_platform.storage.layout import ARTIFACTS, DATABASE
 from xlm_platform.tracking.ui import is_listening, mlflow_server
@@ -64,7 +64,7 @@ def local_cluster(folder: Path, nodes: int = 2, port: int = 8265, mlflow_port: i
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
-        token = close_to_the_outside(stack, scratch)
+        token = restrict_to_loopback(stack, scratch)
         _write_private_file(folder / "token", token)
         from ray.cluster_utils import Cluster
 

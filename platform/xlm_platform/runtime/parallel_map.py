@@ -29,7 +29,7 @@ class MapStage:
     worth_ray_bytes: int = 1 << 23  # Less than this is done sooner than Ray starts.
 
 
-class Map(Protocol):
+class ParallelMap(Protocol):
     """A parallel map, such as `Runtime.map`. It calls a function on each item, and yields the results in order."""
 
     def __call__(
@@ -37,11 +37,11 @@ class Map(Protocol):
     ) -> Iterator[Result]: ...
 
 
-def fill(
+def compute_missing(
     known: Mapping[Key, Result | None],
     item_of: Callable[[Key], Item],
     make: Callable[[Item], Result],
-    parallel_map: Map,
+    parallel_map: ParallelMap,
     stage: MapStage,
 ) -> dict[Key, Result]:
     """Compute the entries of `known` that are None, in parallel, as `make(item_of(key))`. Return all the entries."""
@@ -51,7 +51,7 @@ def fill(
     return {key: computed[key] if result is None else result for key, result in known.items()}
 
 
-def tracked(results: Iterable[Result], items: Sequence[Any], stage: MapStage) -> Iterator[Result]:
+def with_progress(results: Iterable[Result], items: Sequence[Any], stage: MapStage) -> Iterator[Result]:
     """Pass the results on, and meanwhile show the progress: live on a terminal, and else in a line now and then."""
     progress = _Progress(items, stage)
     stop = threading.Event()

@@ -19,7 +19,7 @@ from xlm_platform.network.proxies import bypass_proxy_on_loopback
 from xlm_platform.network.uris import without_secrets
 from xlm_platform.output.console import keeping_the_terminal, note
 from xlm_platform.runtime.embedded import environment, ray_constant, scratch_folder, start_embedded
-from xlm_platform.runtime.parallel_map import MapStage, tracked
+from xlm_platform.runtime.parallel_map import MapStage, with_progress
 from xlm_platform.storage.layout import LOGS
 from xlm_platform.storage.location import Location
 
@@ -154,11 +154,11 @@ class Runtime:
             return
         size = sum(map(stage.size, items)) if stage.size else 0
         if size < stage.worth_ray_bytes and not self._has_ray():
-            yield from tracked(map(function, items), items, stage)
+            yield from with_progress(map(function, items), items, stage)
             return
         self.start()
         dataset = _mapped_dataset(function, items, most_tasks=max(_MOST_SMALL_TASKS, size // _TASK_BYTES))
-        for row in tracked(dataset.iter_rows(), items, stage):
+        for row in with_progress(dataset.iter_rows(), items, stage):
             result = pickle.loads(row["result"])
             if isinstance(result, UserError):
                 raise result

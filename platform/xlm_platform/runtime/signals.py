@@ -33,7 +33,7 @@ class StopRequest(ExitStack):
                 previous_handler = signal.signal(number, self._on_signal)
                 self.callback(signal.signal, number, previous_handler)
 
-    def made(self) -> bool:
+    def is_requested(self) -> bool:
         """Tell whether a stop has been requested. The first time that it has, tell the user what happens next."""
         if reader_left.is_set() and not _is_ignored(signal.SIGHUP):  # Under nohup, the work goes on.
             self._request()

@@ -6,7 +6,7 @@ from typing import Any
 
 from xlm_models.errors import UserError
 from xlm_platform.finetune.records import fixed_settings as task_settings
-from xlm_platform.job_session import at_work, tracker_beside_ray
+from xlm_platform.job_session import job_session, open_tracker
 from xlm_platform.output.console import note
 from xlm_platform.runtime.session import Runtime
 from xlm_platform.scores.version import SCORING_VERSION, check_scoring_version
@@ -55,7 +55,7 @@ def tune(job: Job) -> Searched:
     """Run or resume a search. The space, the seeds and the budget may grow, and trials that have ended stay."""
     space = Space.of(job)
     points = known_points(space, job.search)
-    with at_work(job, SEARCH) as (runtime, lease):
+    with job_session(job, SEARCH) as (runtime, lease):
         trials = Trials(job.folder / "trials", lease)
         try:
             return _search(job, space, points, trials, runtime)
@@ -84,7 +84,7 @@ def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, 
     first = proposals.next()
     if first is not None and shared.task:
         check_scoring_version(record.scoring_version, load_dataset(shared.task.task).task, folder)
-    with tracker_beside_ray(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
+    with open_tracker(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
         (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
         parent.parameters(job_parameters(job))
         ended = _run(shared, trials, first, proposals, parent, runtime)

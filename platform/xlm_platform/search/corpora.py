@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xlm_models.errors import UserError
 from xlm_platform.corpus.manifest import Corpus, read_held_out_lines
 from xlm_platform.corpus.provenance import SourcedCorpus
-from xlm_platform.runtime.parallel_map import Map
+from xlm_platform.runtime.parallel_map import ParallelMap
 from xlm_platform.search.records import SearchRecord
 from xlm_platform.search.space import Point, Space, job_at, settings_at
 from xlm_platform.settings.base import Source
@@ -33,7 +33,7 @@ def prepare_points(
     space: Space,
     points: list[Point],
     folder: Location,
-    parallel: Map,
+    parallel: ParallelMap,
     earlier: SearchRecord | None,
     thorough: bool,
 ) -> PreparedPoints:
@@ -55,7 +55,7 @@ class _Preparer:
     pins: Location
     prefix: str
     digests: dict[str, str]  # Of the corpora that the search has begun on.
-    parallel: Map
+    parallel: ParallelMap
     thorough: bool
 
     def pin(self, point: Point, prefix: str) -> Location:

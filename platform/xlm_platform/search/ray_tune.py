@@ -62,7 +62,7 @@ class _Searcher(tune.search.Searcher):
         self.known: dict[str, Trial] = {}
 
     def suggest(self, trial_id: str) -> Any:
-        trial = None if self.stop.made() else next(self.proposals, None)
+        trial = None if self.stop.is_requested() else next(self.proposals, None)
         if trial is None:
             return self.FINISHED
         self.known[trial_id] = trial
@@ -75,7 +75,7 @@ class _Searcher(tune.search.Searcher):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         trial = self.known[trial_id]
-        has_paused = self.stop.made() and self.trials.get(trial).status == "running"
+        has_paused = self.stop.is_requested() and self.trials.get(trial).status == "running"
         if not has_paused:
             self.listener.ended(trial, f"Its process died. Ray's log is {self.log}" if error else None)
 
@@ -98,7 +98,7 @@ class _PassOnStop(tune.Callback):
         self.passed_on = False
 
     def on_step_begin(self, iteration: int, trials: list[Any], **_: Any) -> None:
-        if not self.stop.made():
+        if not self.stop.is_requested():
             return
         if not any(trial.status == "RUNNING" for trial in trials):
             raise Paused  # The others may wait for room without end, and have nothing to save.

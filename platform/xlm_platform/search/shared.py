@@ -13,7 +13,7 @@ from xlm_platform.evaluate.during_training import QuickMeasures, in_trained_lang
 from xlm_platform.evaluate.spans import spans_by_language
 from xlm_platform.languages.codes import chosen, matching
 from xlm_platform.output.console import note, some_of
-from xlm_platform.runtime.parallel_map import Map
+from xlm_platform.runtime.parallel_map import ParallelMap
 from xlm_platform.search.corpora import prepare_points
 from xlm_platform.search.records import SCORED_LANGUAGES, Scoring, SearchRecord
 from xlm_platform.search.space import Point, Space, job_at
@@ -58,7 +58,7 @@ def settle(
     job: Job,
     space: Space,
     folder: Location,
-    parallel: Map,
+    parallel: ParallelMap,
     known: list[Point] | None = None,
     earlier: SearchRecord | None = None,
     thorough: bool = False,

@@ -10,7 +10,7 @@ from xlm_platform.network.uris import is_uri, scrubbed
 from xlm_platform.output.quoting import shown
 from xlm_platform.settings.fields import NUMBER, Code, Count, Number, Positive, Section, Text, Whole, listed
 from xlm_platform.settings.roles import Role, setting
-from xlm_platform.storage.layout import TAKEN
+from xlm_platform.storage.layout import RESERVED_NAMES
 
 if TYPE_CHECKING:
     from xlm_platform.storage.location import Location
@@ -135,7 +135,7 @@ class BaseJob(Section):
             raise ValueError(
                 "names the run's folder: start with a letter or digit, use no / \\ or :, and 80 characters at most"
             )
-        if name.lower() in TAKEN:
+        if name.lower() in RESERVED_NAMES:
             raise ValueError("is taken by the storage's own files; choose another")
         return name
 

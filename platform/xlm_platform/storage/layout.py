@@ -5,7 +5,7 @@ LOGS = "logs"
 DEMO_TEXT = "demo-text"
 DATABASE = "mlflow.db"
 ARTIFACTS = "mlflow-artifacts"
-TAKEN = (PREPARED, LOGS, DEMO_TEXT, DATABASE, ARTIFACTS)
+RESERVED_NAMES = (PREPARED, LOGS, DEMO_TEXT, DATABASE, ARTIFACTS)
 
 # The record that each kind of work keeps in its folder.
 PRETRAINING = "run.json"

@@ -56,7 +56,7 @@ class Lease:
 
 
 @contextmanager
-def exclusively(folder: Location) -> Iterator[Lease]:
+def hold_lease(folder: Location) -> Iterator[Lease]:
     """Own the folder until the block ends. Raise UserError if a living command owns it."""
     with ExitStack() as stack:
         lock = Lock.UNSUPPORTED

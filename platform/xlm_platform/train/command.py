@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xlm_platform.corpus.summary import summarise
 from xlm_platform.evaluate.during_training import QuickMeasures
-from xlm_platform.job_session import at_work, tracker_beside_ray
+from xlm_platform.job_session import job_session, open_tracker
 from xlm_platform.models.checkpoint import Checkpoint, Checkpoints
 from xlm_platform.models.holds import holding
 from xlm_platform.output.console import note
@@ -57,7 +57,7 @@ def pretrain(job: Job) -> Trained:
     inputs = RunInputs.of(job, has_tokens=Checkpoints.of(job.folder).any())
     job = inputs.job
     parent = None if inputs.origin.final else inputs.origin.weights
-    with at_work(job, PRETRAINING) as (runtime, lease), holding([parent]):
+    with job_session(job, PRETRAINING) as (runtime, lease), holding([parent]):
         stored = stored_run(job)
         run = inputs.open_run(runtime.map, lease)
         resume = run.checkpoints.resumable(note)
@@ -65,7 +65,7 @@ def pretrain(job: Job) -> Trained:
             (run.folder / _MEASURES).remove()
         quick = run.quick_measures() if _has_work(run, resume) else None
         earlier_id = stored.mlflow_run_id if stored else None
-        with tracker_beside_ray(job, earlier_id, runtime, needs_ray=quick is not None) as tracker:
+        with open_tracker(job, earlier_id, runtime, needs_ray=quick is not None) as tracker:
             run.store(tracker.run_id)
             tracker.parameters(parameters_of(run))
             log_corpus(tracker, summarise(run.cache, run.corpus, inputs.passed_over))

@@ -9,7 +9,7 @@ from xlm_platform.corpus.files.listing import Listed
 from xlm_platform.corpus.files.raw_file import PLAIN_FORMATS, RawFile
 from xlm_platform.corpus.ingest.fingerprint import fingerprint_of
 from xlm_platform.corpus.read.readers import READERS
-from xlm_platform.runtime.parallel_map import Map, MapStage, fill
+from xlm_platform.runtime.parallel_map import MapStage, ParallelMap, compute_missing
 from xlm_platform.storage.cache import Cache, key_of
 from xlm_platform.storage.lines import BLOCK_BYTES, TextBlock
 from xlm_platform.storage.location import Location
@@ -79,7 +79,7 @@ def files_to_bundle(files: Sequence[RawFile]) -> list[RawFile]:
     return [file for alike in by_kind if len(alike) >= FEWEST_TO_BUNDLE for file in alike]
 
 
-def fingerprint_files(files: Sequence[RawFile], cache: Cache, run: Map) -> dict[str, str]:
+def fingerprint_files(files: Sequence[RawFile], cache: Cache, run: ParallelMap) -> dict[str, str]:
     """Return each file's fingerprint by its name. They are made and cached in groups."""
     groups = {
         key_of([file.stamp for file in group]): group for group in _cut(files, lambda file: key_of(file.location.name))
@@ -92,7 +92,7 @@ def fingerprint_files(files: Sequence[RawFile], cache: Cache, run: Map) -> dict[
     known = {key: cache.get(Fingerprints, key) for key in groups}
     work = MapStage("Comparing files", lambda item: sum(file.size for file in item[1]))
     fingerprints: dict[str, str] = {}
-    for key, made in fill(known, lambda key: (key, groups[key]), make, run, work).items():
+    for key, made in compute_missing(known, lambda key: (key, groups[key]), make, run, work).items():
         fingerprints |= dict(zip((file.location.name for file in groups[key]), made.digests, strict=True))
     return fingerprints
 

@@ -8,7 +8,7 @@ from xlm_platform.corpus.files.raw_file import RawFile
 from xlm_platform.corpus.ingest.bundles import Bundle, bundled, files_to_bundle, fingerprint_files
 from xlm_platform.corpus.ingest.one_file import Ingested, already_ingested, finished_rounds, ingest
 from xlm_platform.corpus.read.readers import READERS
-from xlm_platform.runtime.parallel_map import Map, MapStage, fill
+from xlm_platform.runtime.parallel_map import MapStage, ParallelMap, compute_missing
 from xlm_platform.storage.cache import Cache
 
 Results = list[tuple[RawFile | Bundle, Ingested]]
@@ -20,7 +20,7 @@ class Read:
     fingerprints: dict[str, str]  # Of every file, by its name.
 
 
-def read_files(files: Sequence[RawFile], cache: Cache, run: Map) -> Read:
+def read_files(files: Sequence[RawFile], cache: Cache, run: ParallelMap) -> Read:
     small = files_to_bundle(files)
     fingerprints = fingerprint_files(small, cache, run)
     alone = [file for file in files if file.location.name not in fingerprints]
@@ -37,7 +37,7 @@ def read_files(files: Sequence[RawFile], cache: Cache, run: Map) -> Read:
     return Read(results + ingest_all(bundled(distinct.values(), fingerprints), cache, run), fingerprints)
 
 
-def ingest_all(files: Sequence[RawFile | Bundle], cache: Cache, run: Map) -> Results:
+def ingest_all(files: Sequence[RawFile | Bundle], cache: Cache, run: ParallelMap) -> Results:
     known = dict(enumerate(cache.at_once(lambda file: already_ingested(cache, file), files)))
     rounds: dict[int, list[int]] = defaultdict(list)
 
@@ -47,7 +47,7 @@ def ingest_all(files: Sequence[RawFile | Bundle], cache: Cache, run: Map) -> Res
 
     _refuse_huge_record([files[index] for index, found in known.items() if found is None])
     work = MapStage("Reading files", lambda item: item[1].size, lambda item: bytes_read(item[0]))
-    read = fill(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
+    read = compute_missing(known, lambda index: (index, files[index]), lambda item: ingest(cache, item[1]), run, work)
     return list(zip(files, read.values(), strict=True))
 
 

@@ -11,16 +11,16 @@ from xlm_platform.corpus.files.find import Found, find, tell_odd_names, tell_pas
 from xlm_platform.corpus.integrity import check_corpus
 from xlm_platform.corpus.manifest import Corpus, corpus_with_digest
 from xlm_platform.corpus.prepare import nothing_left, prepare_corpus
-from xlm_platform.corpus.provenance import OtherText, SourcedCorpus, compare_text
+from xlm_platform.corpus.provenance import SourcedCorpus, TextChanged, compare_text
 from xlm_platform.output.console import note, some_of
-from xlm_platform.runtime.parallel_map import Map
+from xlm_platform.runtime.parallel_map import ParallelMap
 from xlm_platform.runtime.session import Runtime
 from xlm_platform.settings.base import Source
 from xlm_platform.settings.data import Vocab
 from xlm_platform.settings.pretraining import Job
 from xlm_platform.storage.cache import Cache, DamagedData
 from xlm_platform.storage.layout import CORPUS, DEMO_TEXT, LOGS
-from xlm_platform.storage.lease import Lease, exclusively, is_held
+from xlm_platform.storage.lease import Lease, hold_lease, is_held
 from xlm_platform.storage.location import Damaged, Location
 from xlm_platform.train.planning.estimate import early_validations
 from xlm_platform.train.planning.model_from import Origin, origin_of
@@ -71,11 +71,11 @@ class RunInputs:
     def passed_over(self) -> list[str]:
         return self.found.passed_over if self.found else []
 
-    def corpus(self, parallel: Map, thorough: bool = False) -> Corpus:
+    def corpus(self, parallel: ParallelMap, thorough: bool = False) -> Corpus:
         """Prepare the text as it is now."""
         return self._prepare(self.cache, parallel, thorough).corpus
 
-    def pinned_corpus(self, pin: Location, digest: str | None, parallel: Map, thorough: bool = False) -> Corpus:
+    def pinned_corpus(self, pin: Location, digest: str | None, parallel: ParallelMap, thorough: bool = False) -> Corpus:
         """Return the corpus with the digest that some stored work began on, or with no digest prepare one.
 
         `pin` is the file in that work's own folder which describes the corpus. It is kept up to date.
@@ -91,14 +91,14 @@ class RunInputs:
             pin.write_record(sourced)
         return sourced.corpus
 
-    def open_run(self, parallel: Map, lease: Lease | None = None) -> Run:
+    def open_run(self, parallel: ParallelMap, lease: Lease | None = None) -> Run:
         """Plan a new run, or go on with the one that is stored under the job's name."""
         stored = stored_run(self.job)
         corpus = self.pinned_corpus(self.job.folder / CORPUS, stored.corpus_digest if stored else None, parallel)
         planned = Run.planned(self.job, corpus, stored, self.origin)
         return replace(planned, lease=lease, early_validations=early_validations(planned))
 
-    def _prepare(self, cache: Cache, parallel: Map, thorough: bool) -> SourcedCorpus:
+    def _prepare(self, cache: Cache, parallel: ParallelMap, thorough: bool) -> SourcedCorpus:
         if not self.found:
             raise UserError(self.why_not_found)
         if is_held(cache.root):
@@ -118,7 +118,7 @@ class RunInputs:
         corpus = corpus_with_digest(self.cache, digest)
         return SourcedCorpus(corpus, []) if corpus else None
 
-    def _compared(self, stored: SourcedCorpus, parallel: Map) -> SourcedCorpus:
+    def _compared(self, stored: SourcedCorpus, parallel: ParallelMap) -> SourcedCorpus:
         """Refuse text that has changed. Text that is gone is no reason to stop."""
         if not self.job.data.check_text:
             return stored
@@ -127,7 +127,7 @@ class RunInputs:
             return stored
         try:
             sources = compare_text(stored, self.found, self.job.data, self.cache, parallel)
-        except OtherText as difference:
+        except TextChanged as difference:
             raise UserError(
                 f"{self.job.folder} was started on other text: {difference}. To go on with the tokens that it has, "
                 "set data.check_text=false. To train on the new text, use name=OTHER."
@@ -141,7 +141,7 @@ class RunInputs:
         if not self.quiet:
             note(f"Going on with the stored tokens, which need no raw text. {reason}")
 
-    def _checked(self, stored: SourcedCorpus, parallel: Map, thorough: bool) -> SourcedCorpus:
+    def _checked(self, stored: SourcedCorpus, parallel: ParallelMap, thorough: bool) -> SourcedCorpus:
         """Make damaged files again, if the text still gives the same tokens."""
         try:
             check_corpus(self.cache, stored.corpus, parallel, thorough)
@@ -167,7 +167,7 @@ def prepared(job: Job, anew: bool = False, thorough: bool = False) -> Iterator[t
     inputs = RunInputs.of(job, anew)
     sign = job.root / LOGS / f"preparing-{uuid.uuid4().hex}"
     try:
-        with exclusively(sign):
+        with hold_lease(sign):
             with Runtime(job.root) as runtime:
                 corpus = inputs.corpus(runtime.map, thorough)
             yield inputs, corpus

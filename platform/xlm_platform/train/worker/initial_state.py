@@ -10,7 +10,7 @@ from xlm_models.hardware import DTYPES, Execution, best_precision
 from xlm_models.language_prior import start_at_languages, start_at_unigram, unigram_p
 from xlm_models.losses import objective_losses
 from xlm_models.model import LanguageModel, Model
-from xlm_models.resize import carry_over
+from xlm_models.resize import resize_tensors
 from xlm_models.sharding import Share, local, shard
 from xlm_models.step import Step
 from xlm_models.tokenizers.adapt import token_sources
@@ -95,8 +95,8 @@ def inherited(run: Run, name: str) -> tuple[LanguageModel, dict[str, Tensor]]:
     old = found.tokenizer()
     new = run.corpus.vocabulary.tokenizer(run.cache)
     sources = None if old.files == new.files else token_sources(old, new)
-    weights = carry_over(read_weights(found).state_dict(), found.config, run.config, sources)
-    state = carry_over(state, found.config, run.config, sources)
+    weights = resize_tensors(read_weights(found).state_dict(), found.config, run.config, sources)
+    state = resize_tensors(state, found.config, run.config, sources)
     if run.config.languages and not found.config.languages:
         weights["encoder.embeddings.languages"] = torch.zeros(len(run.config.languages), run.config.width)
     return LanguageModel.from_weights(run.config, weights), state

@@ -10,7 +10,7 @@ from torch import distributed
 from xlm_models.step import Step
 from xlm_platform.launch.wire import Rank
 from xlm_platform.models.checkpoint import MODEL, OPTIMIZER, Checkpoint, Record
-from xlm_platform.models.tensors import on_the_host
+from xlm_platform.models.tensors import cpu_copies
 from xlm_platform.models.writer import CheckpointWriter, TensorGroups
 from xlm_platform.scores.validation import Scores
 from xlm_platform.train.events import Saved
@@ -85,7 +85,7 @@ class Saver:
             self.pending.append(self.thread.submit(self._write_scores, record))
             return
         self._wait()  # Memory holds one copy at a time.
-        copies = {MODEL: on_the_host(self.step.weights()), OPTIMIZER: on_the_host(self.step.state_dict())}
+        copies = {MODEL: cpu_copies(self.step.weights()), OPTIMIZER: cpu_copies(self.step.state_dict())}
         self.pending.append(self.thread.submit(self._write, record, copies))
         self.last_step = record.step
 
