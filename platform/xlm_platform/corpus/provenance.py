@@ -100,7 +100,7 @@ def _compare_touched_files(
 
 
 def _deleted_sources(stored: Sequence[SourceFile], present: Sequence[SourceFile]) -> list[SourceFile]:
-    """Return the stored sources that were not found. Raise TextChanged if one is still there, so the job has left it."""
+    """Return the stored sources that were not found. Raise TextChanged if the job has left out one that exists."""
     present_contents = {source.content for source in present}
     absent = [source for source in stored if source.content not in present_contents]
     for source in absent:
