@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 import transformers
+from mlflow import MlflowClient
 from torch.testing import assert_close
 
 from tests.corpus.helpers import write_files
@@ -21,6 +22,7 @@ from xlm_models.huggingface.weights import to_hf_weights
 from xlm_models.step import as_tensor
 from xlm_models.tasks import TaskModel
 from xlm_platform import api
+from xlm_platform.cli.score_tables import show_finetuned
 from xlm_platform.finetune import worker
 from xlm_platform.finetune.batches import batch_of, task_rows
 from xlm_platform.finetune.records import FinetuneRecord, fixed_settings, outcomes_in, pending_trials, usable
@@ -223,6 +225,17 @@ def test_a_stopped_trial_goes_on_in_a_release_that_has_other_fixed_settings(pret
     (job.folder / FINETUNING).write_record(FinetuneRecord(settings | {"model.from": "weights"}, "no-mlflow"))
     events, _, _ = tuned(load(FinetuneJob, job, ["train.activation_checkpointing=true"]))
     assert min(losses(events)) == 4
+
+
+def test_scores_on_dev_are_called_dev(pretrained, tmp_path, capsys):
+    topic_task(tmp_path / "task")
+    job = job_for(tmp_path, pretrained("xlm-r"), "train.epochs=1", "task.score_on=dev")
+    tuned(job)
+    result = api.finetune(job)
+    metrics = MlflowClient(f"sqlite:///{job.storage}/mlflow.db").get_run(result.mlflow_run_id).data.metrics
+    assert (metrics["dev/mean"], "test/mean" in metrics) == (result.mean, False)
+    show_finetuned(result)
+    assert "on the dev examples" in capsys.readouterr().out
 
 
 def losses_on(rank, ranks, job):

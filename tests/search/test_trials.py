@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from xlm_models.errors import UserError
 from xlm_platform.evaluate import losses
 from xlm_platform.launch.resources import room_for_trials
 from xlm_platform.launch.wire import Rank
+from xlm_platform.search import command
 from xlm_platform.search import trial as trial_module
 from xlm_platform.search.asha import falls_behind
 from xlm_platform.search.ranking import ranked
@@ -23,6 +25,7 @@ from xlm_platform.search.space import Space, job_at
 from xlm_platform.search.trial import run_trial
 from xlm_platform.settings.load import load_job
 from xlm_platform.storage.location import Location
+from xlm_platform.tasks.dataset import load_dataset
 from xlm_platform.train.planning.run import Run
 from xlm_platform.train.worker.main import work
 
@@ -240,3 +243,13 @@ def test_a_search_that_format_1_began_keeps_its_local_layers(search_job, tmp_pat
     trial = Trial({"data.alpha": 0.5}, 0)
     assert trial_module._run(shared, trial).config.local_layers == (1, 2)
     assert trial_module._run(replace(shared, modernbert_layers=False), trial).config.local_layers == (0, 1)
+
+
+def test_a_search_adds_no_trial_once_its_task_has_another_metric(search_job, tmp_path, monkeypatch):
+    topic_task(tmp_path / "task")
+    (tmp_path / "task.yaml").write_text("task: {data: task}\ntrain: {epochs: 1}")
+    job = search_job({"data.alpha": [0.5]}, f"search={{score: task, task: {tmp_path}/task.yaml}}")
+    searched(job, Path(job.folder.path, "trials"))
+    monkeypatch.setattr(command, "load_dataset", lambda settings: replace(load_dataset(settings), metric="entity_f1"))
+    with pytest.raises(UserError, match="now scored by entity_f1"):
+        command.tune(load_job(job, ["search.seeds=2"]))

@@ -6,6 +6,7 @@ from typing import Any
 
 from xlm_models.errors import UserError
 from xlm_platform.finetune.records import fixed_settings as task_settings
+from xlm_platform.finetune.records import outcomes_in
 from xlm_platform.job_session import job_session, open_tracker
 from xlm_platform.output.console import note
 from xlm_platform.runtime.session import Runtime
@@ -18,6 +19,7 @@ from xlm_platform.search.records import (
     SCORED_LANGUAGES,
     SCORED_SPANS,
     TASK_PREFIX,
+    TASK_RUN,
     TASK_SEEDS,
     Scoring,
     SearchRecord,
@@ -83,7 +85,9 @@ def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, 
     proposals = Proposals(space, job.search, trials, shared.scoring.sign)
     first = proposals.next()
     if first is not None and shared.task:
-        check_scoring_version(record.scoring_version, load_dataset(shared.task.task).task, folder)
+        dataset = load_dataset(shared.task.task)
+        check_scoring_version(record.scoring_version, dataset.task, folder)
+        _check_same_metric(trials, dataset.metric)
     with open_tracker(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
         (folder / SEARCH).write_record(replace(record, mlflow_run_id=parent.run_id))
         parent.parameters(job_parameters(job))
@@ -91,6 +95,16 @@ def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, 
         if reasons := [trial.reason for trial in ended if trial.found_damage]:
             raise _FoundDamage(reasons[0])
         return _conclude(job, space, shared.scoring, ended, parent)
+
+
+def _check_same_metric(trials: Trials, metric: str) -> None:
+    """Raise if the task's labels now give a metric that the stored trials were not scored by."""
+    for trial in trials.all():
+        for outcome in outcomes_in(trials.root / trial.name / TASK_RUN).values():
+            if any(metric not in metrics for metrics in outcome.languages.values()):
+                raise UserError(
+                    f"The task is now scored by {metric}, and the trials in {trials.root} were not. Use name=OTHER."
+                )
 
 
 def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], parent: Tracker) -> Searched:

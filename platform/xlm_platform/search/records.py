@@ -13,6 +13,7 @@ from xlm_platform.storage.location import Location
 
 Status = Literal["running", "finished", "stopped", "failed"]
 _TRIAL = "trial.json"
+TASK_RUN = "task"  # The folder of a trial's fine-tuning.
 
 # These keys in a search's stored settings guard its resuming. They cannot be reworded, or their checks would lapse.
 SCORED_LANGUAGES = "the scored languages"

@@ -23,7 +23,7 @@ from xlm_platform.models.load import load_model
 from xlm_platform.scores.sampling import Sample, mean_sample
 from xlm_platform.scores.validation import main_scores
 from xlm_platform.search.asha import EIGHTHS, RUNGS, falls_behind
-from xlm_platform.search.records import Paused, Trial, Trials
+from xlm_platform.search.records import TASK_RUN, Paused, Trial, Trials
 from xlm_platform.search.shared import Shared, cost
 from xlm_platform.search.space import job_at
 from xlm_platform.settings.finetuning import FinetuneJob
@@ -191,7 +191,7 @@ def _tokens_per_second(shared: Shared, trial: Trial, train: Train) -> float:
 
 def _fine_tuned(task: FinetuneJob, run: Run, rank: Rank) -> tuple[dict[str, float], dict[str, Sample]]:
     """Fine-tune the trial's model on the task, and return each language's score and its sample."""
-    settings: dict[str, Any] = task.model_dump(exclude_unset=True) | {"storage": run.folder.name, "name": "task"}
+    settings: dict[str, Any] = task.model_dump(exclude_unset=True) | {"storage": run.folder.name, "name": TASK_RUN}
     job = load(FinetuneJob, settings | {"model": settings["model"] | {"from": run.folder.name}})
     dataset = load_dataset(job.task)
     trials = trials_of(job, dataset)
