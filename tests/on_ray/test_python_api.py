@@ -197,6 +197,17 @@ def test_a_node_with_other_storage_or_versions_is_refused(tmp_path, monkeypatch)
         nodes.check_nodes(nodes.live_nodes(), Location.of(tmp_path))
 
 
+def write_data_that_needs_settings(folder):
+    """Write a task, bitext and a corpus that are read only with the settings that the docs show."""
+    (folder / "tweets").mkdir()
+    for split in ("train", "test"):
+        rows = [f"{split} tweet {n},{'ab'[n % 2]},{'xyz'[n % 3]}" for n in range(12)]
+        (folder / "tweets" / f"{split}.csv").write_text("\n".join(["text,mood,topic", *rows]))
+    (folder / "pairs.tsv").write_text("Good morning\tHabari za asubuhi\nThank you\tAsante\nWelcome\tKaribu\n")
+    (folder / "crawl").mkdir()
+    (folder / "crawl" / "sw.jsonl").write_text('{"title": "Leo", "body": "Habari za leo ni nzuri sana kwetu"}\n')
+
+
 def test_the_commands_in_the_docs_run(small_job, xlm_job, django_corpus, django_bitext, tmp_path, monkeypatch):
     """On a tiny model, with a small stand-in for each file and each published model that they name."""
     monkeypatch.chdir(tmp_path)
@@ -206,6 +217,7 @@ def test_the_commands_in_the_docs_run(small_job, xlm_job, django_corpus, django_
             shutil.copy(django_corpus / f"{source}.txt", tmp_path / name / f"{code}.txt")
     shutil.copytree(django_bitext, "tatoeba", ignore=shutil.ignore_patterns("*-ru.*"))
     topic_task(tmp_path / "sib200")
+    write_data_that_needs_settings(tmp_path)
     (tmp_path / "sentences.txt").write_text("Habari\nHello\n")
     finished(xlm_job("my-clm", "storage=runs", "train.objectives={clm: 1}"))
     tiny = [
