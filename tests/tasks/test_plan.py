@@ -200,3 +200,13 @@ def test_the_command_shows_files_labels_metric_and_examples_as_text(tmp_path):
     ran = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(ran.stdout)["languages"] == {"en": {"train": 2, "dev": 2, "test": 2}}
     assert not {"ray", "torch", "mlflow"} & {line.split()[-1] for line in ran.stderr.splitlines()}
+
+
+def test_a_word_in_a_test_files_name_is_not_taken_for_english(tmp_path):
+    (tmp_path / "train.tsv").write_text("text\tlabel\n" + "".join(f"line {n}\t{n % 2}\n" for n in range(20)))
+    (tmp_path / "test_yoruba.tsv").write_text("text\tlabel\nbawo ni\t0\no dabo\t1\n")
+    with pytest.raises(UserError, match="yoruba may be a language"):
+        load_dataset(TaskData(data=str(tmp_path)))
+    test_file = str(tmp_path / "test_yoruba.tsv")
+    named = load_dataset(TaskData(data=str(tmp_path), test={"path": test_file, "language": "yo"}))
+    assert (list(named.train), list(named.test)) == (["en"], ["yo"])

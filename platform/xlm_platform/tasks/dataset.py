@@ -58,7 +58,7 @@ def load_dataset(settings: TaskData) -> Dataset:
 
 def dataset_of(splits: Splits, settings: TaskData) -> Dataset:
     """Choose the languages, settle the labels and the metric, and see to it that there is a dev and a test set."""
-    findings = Findings(notes=_notes_on_files(splits))
+    findings = Findings(notes=_notes_on_files(splits), objections=list(splits.objections))
     first = splits.first or TaskFile()
     source, train, dev, test = _chosen_splits(splits, settings, findings)
     trained = labels_in(train)

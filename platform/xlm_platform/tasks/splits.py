@@ -37,6 +37,7 @@ class Splits:
     not_needed: list[SplitFile] = field(default_factory=list)  # Files of languages that the job does not use.
     passed_over: dict[str, str] = field(default_factory=dict)  # With the reason.
     notes: list[str] = field(default_factory=list)
+    objections: list[str] = field(default_factory=list)  # What the user has to decide.
 
     @property
     def first(self) -> TaskFile | None:
@@ -164,6 +165,7 @@ def _sort_by_language(splits: Splits, settings: TaskData) -> None:
             by_spelling[spellings.get(code, code)] += examples
         for code, examples in by_spelling.items():
             parts[file.found.split][code].append(Part(file.found, examples))
+    splits.objections += _doubts_about_test_names(parts)
     _name_the_unnamed(parts, settings, splits.notes)
     for split, by_language in parts.items():
         by_subset = defaultdict(list)
@@ -210,6 +212,22 @@ def _by_language(file: ReadFile, splits: Splits, settings: TaskData) -> Split:
 def _are_all_other_than_english(codes: Iterable[str]) -> bool:
     named = [base_language(code) for code in codes if code != _UNNAMED]
     return bool(named) and "en" not in named
+
+
+def _doubts_about_test_names(parts: dict[str, dict[str, list[Part]]]) -> list[str]:
+    """Object to a lone test file of no known language that has a word in its name, as test_yoruba beside train."""
+    unnamed = parts["test"].get(_UNNAMED, [])
+    if len(unnamed) != 1:  # Several are shards, copies or rivals.
+        return []
+    found = unnamed[0].found
+    stem = found.meaning.name.stem
+    training_stems = {part.found.meaning.name.stem for part in parts["train"].get(_UNNAMED, ())}
+    if not stem.isalpha() or stem in training_stems or found.is_listed or found.meaning.subset:
+        return []
+    return [
+        f"In the name of {found.location}, {stem} may be a language, or the file may be in the training "
+        "files' language. Write task.test={path: FILE, language: CODE}."
+    ]
 
 
 def _name_the_unnamed(parts: dict[str, dict[str, list[Part]]], settings: TaskData, notes: list[str]) -> None:
