@@ -35,7 +35,7 @@ from xlm_platform.settings.roles import Role
 from xlm_platform.storage.cache import key_of
 from xlm_platform.storage.layout import SEARCH
 from xlm_platform.storage.location import Damaged
-from xlm_platform.tasks.dataset import load_dataset
+from xlm_platform.tasks.dataset import Dataset, load_dataset
 from xlm_platform.tracking.tracker import Tracker, job_parameters
 
 _MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -78,14 +78,15 @@ def _search(job: Job, space: Space, points: list[Point] | None, trials: Trials, 
         refuse_changes(job, earlier.settings, fixed_settings(job))
     thorough = any(trial.found_damage for trial in so_far)
     shared = settle(job, space, folder, runtime.map, points, earlier, thorough)
-    record = SearchRecord(_settings(job, shared), shared.digests, "", SCORING_VERSION, shared.modernbert_layers)
+    dataset = load_dataset(shared.task.task) if shared.task else None
+    settings = _settings(job, shared, dataset)
+    record = SearchRecord(settings, shared.digests, "", SCORING_VERSION, shared.modernbert_layers)
     if earlier:
         refuse_changes(job, earlier.settings, record.settings)
         record = replace(record, digests=earlier.digests | record.digests, scoring_version=earlier.scoring_version)
     proposals = Proposals(space, job.search, trials, shared.scoring.sign)
     first = proposals.next()
-    if first is not None and shared.task:
-        dataset = load_dataset(shared.task.task)
+    if first is not None and dataset:
         check_scoring_version(record.scoring_version, dataset.task, folder)
         _check_same_metric(trials, dataset.metric)
     with open_tracker(job, stored.mlflow_run_id if stored else None, runtime, first is not None) as parent:
@@ -130,7 +131,7 @@ def _conclude(job: Job, space: Space, scoring: Scoring, ended: list[Trial], pare
     )
 
 
-def _settings(job: Job, shared: Shared) -> dict[str, Any]:
+def _settings(job: Job, shared: Shared, dataset: Dataset | None) -> dict[str, Any]:
     """Return what a search stores and compares at each launch, so that all its trials can be ranked together."""
     spans = {code: [vars(span) for span in of_language] for code, of_language in shared.quick.spans.items()}
     settings = fixed_settings(job) | job.flat_with(Role.FIXED_IN_SEARCH)
@@ -138,9 +139,10 @@ def _settings(job: Job, shared: Shared) -> dict[str, Any]:
     settings[SCORED_SPANS] = key_of(spans)
     settings[BUDGET] = shared.budget
     settings[TASK_SEEDS] = None
-    if task := shared.task:
+    task = shared.task
+    if task and dataset:
         settings[TASK_SEEDS] = [task.train.seed, task.train.seeds]
-        for key, value in task_settings(task, load_dataset(task.task)).items():
+        for key, value in task_settings(task, dataset).items():
             settings[TASK_PREFIX + key] = value
     return settings
 
