@@ -1,14 +1,12 @@
 """How much of a rank's stream is held in memory on its way to the step."""
 
-import math
-
 from xlm_platform.stream.plan import Plan
 
 _MOST_PREFETCHED_STEPS = 8
 _MOST_PREFETCHED_TOKENS = 1 << 23
 _LEAST_QUEUED_BYTES = 1 << 26
 _MASKING_BYTES_A_TOKEN = 44  # The random draws, the keys that are sorted, and their order, at 8 bytes each.
-_QUEUED_STEPS = 4  # Reading a span takes less time than training so many steps, even on a GPU.
+_QUEUED_STEPS = 4  # These keep the step fed while the next span is read.
 
 
 def prefetched_steps(plan: Plan, ranks: int) -> int:
@@ -37,4 +35,4 @@ def _batch_bytes(plan: Plan, ranks: int) -> int:
 
 
 def _tokens_a_step(plan: Plan, ranks: int) -> int:
-    return math.ceil(max(plan.batch_sizes) / ranks) * plan.seq_len
+    return plan.most_rows_a_rank(ranks) * plan.seq_len

@@ -154,6 +154,10 @@ class Plan:
             return 1.0
         return max(max(phase.mask_rate.values) for phase in self.phases)
 
+    def most_rows_a_rank(self, ranks: int) -> int:
+        """Return the most rows that any of so many ranks has in a step."""
+        return math.ceil(max(self.batch_sizes) / ranks)
+
     def sources(self, objective: str) -> list[str]:
         """List the pairs or the languages that an objective reads."""
         return list(self.pair_rows) if OBJECTIVES[objective].reads_pairs else self.codes

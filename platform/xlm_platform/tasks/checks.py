@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from xlm_models.config import Task
 from xlm_platform.output.console import some_of
 from xlm_platform.output.quoting import escaped, quoted
-from xlm_platform.tasks.examples import Split, labels_in
+from xlm_platform.tasks.examples import Example, Split, labels_in
 from xlm_platform.tasks.tags import entity_type, is_entity_tag, marks_entities
 
 _MOST_SHARED = 0.5
@@ -84,13 +84,16 @@ def describe_overlap(counts: dict[str, int], split: Split, name: str, earlier: s
 
 def is_largely_shared(test: Split, earlier: Sequence[Split]) -> bool:
     """Tell whether some test set shares more than chance explains. Short texts do come up twice."""
-    long = {
-        code: [one for one in examples if sum(map(len, one.texts)) > _SHORT_TEXT] for code, examples in test.items()
-    }
-    limits = [(test, _MOST_SHARED), (long, _MOST_LONG_SHARED)]
-    return any(
-        count > share * len(test[code]) for part, share in limits for code, count in shared_with(part, earlier).items()
-    )
+    long_examples = {code: list(filter(_is_long, examples)) for code, examples in test.items()}
+    for part, most_shared in [(test, _MOST_SHARED), (long_examples, _MOST_LONG_SHARED)]:
+        for code, count in shared_with(part, earlier).items():
+            if count > most_shared * len(test[code]):
+                return True
+    return False
+
+
+def _is_long(example: Example) -> bool:
+    return sum(map(len, example.texts)) > _SHORT_TEXT
 
 
 def _texts(split: Split) -> set[tuple[str, ...]]:

@@ -247,13 +247,19 @@ def _has_classes_among(texts: Sequence[str], sample: Sequence[Record]) -> bool:
     """Tell whether the second text of what seems a pair is a few single words, again and again."""
     cells = _cells(sample, texts[1]) if len(texts) == 2 else []
     distinct = set(cells)
-    return 1 < len(distinct) <= len(cells) / 2 and all(
-        re.fullmatch(r"[\w-]{1,15}", cell, re.ASCII) for cell in distinct
-    )
+    are_single_words = all(re.fullmatch(r"[\w-]{1,15}", cell, re.ASCII) for cell in distinct)
+    return len(distinct) > 1 and _mostly_repeats(cells) and are_single_words
 
 
 def _label_at_an_end(sample: Sequence[Record], columns: Sequence[str]) -> str:
     """Return the last column, unless that is plainly text and the first one plainly labels."""
-    first, last = (_cells(sample, column) for column in (columns[0], columns[-1]))
-    first_repeats = 2 * len(set(first)) <= len(sample) < 2 * len(set(last))
-    return columns[0] if first_repeats and not all(map(NUMBER.fullmatch, last)) else columns[-1]
+    first = _cells(sample, columns[0])
+    last = _cells(sample, columns[-1])
+    first_is_labels = _mostly_repeats(first)
+    last_is_text = not _mostly_repeats(last) and not _are_numbers(sample, columns[-1])
+    return columns[0] if first_is_labels and last_is_text else columns[-1]
+
+
+def _mostly_repeats(cells: Sequence[str]) -> bool:
+    """Tell whether there are at most half as many distinct cells as cells."""
+    return 2 * len(set(cells)) <= len(cells)

@@ -1,7 +1,5 @@
 """What a worker holds in memory at its peak. `python -m benchmarks.memory` compares this with what it takes."""
 
-import math
-
 from xlm_models.config import CPU_LOGITS, GPU_LOGITS, EncoderConfig
 from xlm_platform.models.checkpoint import FILE_BYTES
 from xlm_platform.stream.buffers import stream_bytes
@@ -25,7 +23,7 @@ def _pass_bytes(run: Run, workers: int, shards: int, gpu_bytes: int | None) -> i
     train = run.job.train
     gpu = gpu_bytes is not None
     rows = train.micro_batch or config.micro_batch(train.seq_len, gpu_bytes, train.activation_checkpointing, shards)
-    rows = min(rows, math.ceil(max(run.plan.batch_sizes) / workers))
+    rows = min(rows, run.plan.most_rows_a_rank(workers))
     activations = rows * config.activation_bytes(train.seq_len, gpu=gpu, recompute=train.activation_checkpointing)
     if shards > 1:  # To validate, each rank gathers the whole model.
         activations = max(activations, (2 if gpu else 4) * config.parameters)

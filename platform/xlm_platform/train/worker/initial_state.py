@@ -1,7 +1,5 @@
 """What a launch starts with: its checkpoint, the weights of model.from, or new ones."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -57,7 +55,7 @@ def make_step(run: Run, model: Model, ranks: int = 1) -> Step:
     train = run.job.train
     plan = run.plan
     execution = Execution(train.micro_batch, train.precision, train.compile, train.activation_checkpointing)
-    rows = math.ceil(max(plan.batch_sizes) / ranks)
+    rows = plan.most_rows_a_rank(ranks)
     losses = objective_losses(plan.objectives)
     return Step(model, losses, run.optimizer, execution, rows, plan.seq_len, plan.highest_target_rate)
 
